@@ -1,0 +1,55 @@
+"""What a device offers to Triton kernels, and the one place that launches them."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+
+
+class Hardware(NamedTuple):
+    """The facts that launch settings may depend on."""
+
+    name: str
+    num_sms: int
+    shared_memory: int  # bytes that one program may use
+    capability: int  # NVIDIA's, as in 90 for Hopper; 0 on other makers' cards
+
+    @property
+    def has_pdl(self) -> bool:
+        """Whether a kernel can start while the one before it drains (dependent launch)."""
+        return self.capability >= 90
+
+
+# Enough SMs that tests in the interpreter split their work as a GPU would.
+INTERPRETER = Hardware("interpreter", num_sms=8, shared_memory=227 * 1024, capability=0)
+
+
+@functools.cache
+def hardware(device: torch.device) -> Hardware:
+    """Describe the device of a tensor."""
+    if device.type != "cuda":
+        return INTERPRETER
+    card = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        return Hardware(card.name, card.multi_processor_count, card.shared_memory_per_block, 0)
+    capability = 10 * card.major + card.minor
+    return Hardware(
+        card.name, card.multi_processor_count, card.shared_memory_per_block_optin, capability
+    )
+
+
+def launch(
+    kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **constants: Any
+) -> None:
+    """Run `kernel` on the current stream of `device`, which need not be the current device.
+
+    A kernel that is given `PDL=True` may start before its predecessor has ended, so it must call
+    `wait_for_predecessor` before it touches any memory that another kernel writes or reads.
+    """
+    if constants.get("PDL"):
+        constants["launch_pdl"] = True
+    if device.type == "cuda" and device.index != torch.cuda.current_device():
+        with torch.cuda.device(device):
+            kernel[grid](*args, **constants)
+    else:
+        kernel[grid](*args, **constants)

@@ -1,0 +1,34 @@
+"""Every error that pagedkv raises on purpose."""
+
+__all__ = [
+    "BackendError",
+    "CheckpointError",
+    "InvalidArgumentError",
+    "InvariantError",
+    "OutOfBlocksError",
+    "PagedKVError",
+]
+
+
+class PagedKVError(Exception):
+    """The base of all pagedkv errors."""
+
+
+class InvalidArgumentError(PagedKVError, ValueError):
+    """An argument is wrong. The message names it, and the call has changed nothing."""
+
+
+class OutOfBlocksError(PagedKVError):
+    """The pool has too few free blocks. The call has changed nothing."""
+
+
+class InvariantError(PagedKVError):
+    """A `check()` found inconsistent state."""
+
+
+class BackendError(InvalidArgumentError):
+    """The attention back end is unknown, is not installed, or cannot do this call."""
+
+
+class CheckpointError(InvalidArgumentError):
+    """A model cannot be found, is damaged, or is of a kind that is not supported."""

@@ -1,0 +1,75 @@
+"""Compile the kernels that some code would launch, for a GPU that is not there.
+
+    python -m tests.offline sm_90 tests.attention.launches:decode
+
+calls `decode()` with CPU tensors, compiles each launch in place of running it, and prints a line
+for each kernel. It needs a process of its own, since the interpreter replaces kernels at import.
+"""
+
+import importlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+TARGETS = {
+    "sm_80": (("cuda", 80, 32), ("A100", 108, 163 * 1024, 80)),
+    "sm_86": (("cuda", 86, 32), ("RTX 3090", 82, 99 * 1024, 86)),
+    "sm_90": (("cuda", 90, 32), ("NVIDIA H100 80GB HBM3", 132, 227 * 1024, 90)),
+    "gfx942": (("hip", "gfx942", 64), ("MI300X", 304, 64 * 1024, 0)),
+}
+PORTABLE = ["sm_80", "sm_90", "gfx942"]
+
+
+def compiled_kernels(target, function):
+    """The names of the kernels that `function` launches, each compiled and fitting `target`."""
+    env = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.offline", target, function]
+    root = Path(__file__).parents[1]
+    result = subprocess.run(command, env=env, cwd=root, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-4000:]
+    return {line.split()[0] for line in result.stdout.splitlines()}
+
+
+def pretend(target, on_compiled):
+    """From now on, a launch compiles for `target` and passes the result to `on_compiled`."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+    from triton.runtime.jit import KernelInterface
+
+    from pagedkv.attention import runtime
+
+    gpu, card = TARGETS[target]
+
+    class Driver:
+        def get_current_target(self):
+            return GPUTarget(*gpu)
+
+        def get_current_device(self):
+            return 0
+
+        def get_current_stream(self, device):
+            return 0
+
+    def compile_only(kernel, grid):
+        return lambda *args, **kwargs: on_compiled(kernel.warmup(*args, grid=grid, **kwargs))
+
+    triton.runtime.driver.set_active(Driver())
+    KernelInterface.__getitem__ = compile_only
+    runtime.INTERPRETER = runtime.Hardware(*card)
+    runtime.hardware.cache_clear()
+
+
+def main(target, function):
+    def report(kernel):
+        limit = TARGETS[target][1][2]
+        assert kernel.metadata.shared <= limit, f"{kernel.name} takes {kernel.metadata.shared} B"
+        print(kernel.name, kernel.metadata.shared)
+
+    pretend(target, report)
+    module, name = function.split(":")
+    getattr(importlib.import_module(module), name)()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
