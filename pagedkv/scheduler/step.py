@@ -1,0 +1,155 @@
+"""What the scheduler hands to a runner, and what it reports when the tokens come back."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import accumulate
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+if TYPE_CHECKING:
+    from pagedkv.scheduler.request import Epoch
+
+PENDING_TOKEN = -1
+"""Stands in `Step.token_ids` for the token that an uncommitted step samples for the same row."""
+
+
+class Admission(NamedTuple):
+    """A sequence takes over a row, for the first time or after a preemption.
+
+    It holds all that is needed to rebuild the row, and the same step runs its first chunk.
+    """
+
+    row: int
+    request_id: Hashable
+    sample: int
+    """Which of the request's `n` samples this is."""
+    token_ids: tuple[int, ...]
+    """The prompt, then the output committed so far."""
+    num_prompt_tokens: int
+    num_cached_tokens: int
+    """The leading tokens whose K and V are in the cache already."""
+    block_table: tuple[int, ...]
+    """Covers all of `token_ids`. Later entries arrive in `Step.new_blocks`."""
+
+
+class NewBlock(NamedTuple):
+    """The block table of `row` grows: `table[row][column] = block`."""
+
+    row: int
+    column: int
+    block: int
+
+
+class Update(NamedTuple):
+    """One token that a request gained."""
+
+    request_id: Hashable
+    sample: int
+    """Which of the request's `n` samples gained it."""
+    token_id: int
+    finish_reason: Literal["stop", "length"] | None
+    """Why this sample ends with this token, if it does."""
+    entry: int
+    """Where the token stood among those given to `commit`: its logprobs are in that place."""
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """One forward pass: a batch of entries, each a run of consecutive tokens of one sequence.
+
+    Entries are sorted into three groups::
+
+        | decodes: one token each | last chunks of prompts | other chunks |
+        0                    num_decodes              num_samples     len(rows)
+        |<------- each samples from its last token ------->|
+
+    A runner runs steps in the order they were scheduled. It makes `copies`, computes the
+    entries, and gives `num_samples` tokens to `Scheduler.commit`. One that keeps its rows on the
+    device needs only the fields. The properties spell the batch out, and cost nothing until read.
+    """
+
+    rows: tuple[int, ...]
+    """Per entry: a number below `max_num_seqs` that the sequence keeps while it runs."""
+    start_positions: tuple[int, ...]
+    """Per entry: the position of its first token."""
+    query_lens: tuple[int, ...]
+    """Per entry: how many tokens it computes."""
+    num_tokens: int
+    num_decodes: int
+    num_samples: int
+    admissions: tuple[Admission, ...]
+    new_blocks: tuple[NewBlock, ...]
+    """Never names a row that this step admits."""
+    copies: tuple[tuple[int, int], ...]
+    """(source, destination) blocks, for `KVCache.copy_blocks` before the forward pass."""
+    block_size: int
+    _epochs: tuple[Epoch, ...] = field(repr=False)
+    _num_known_tokens: tuple[int, ...] = field(repr=False)
+
+    @cached_property
+    def request_ids(self) -> tuple[Hashable, ...]:
+        """Per entry: its request. One with `n > 1` can appear several times."""
+        return tuple(epoch.sequence.request.id for epoch in self._epochs)
+
+    @cached_property
+    def samples(self) -> tuple[int, ...]:
+        """Per entry: which of its request's `n` samples it is."""
+        return tuple(epoch.sequence.sample for epoch in self._epochs)
+
+    @cached_property
+    def seq_lens(self) -> tuple[int, ...]:
+        """Per entry: how many keys it attends to, the new ones included."""
+        pairs = zip(self.start_positions, self.query_lens, strict=True)
+        return tuple(start + count for start, count in pairs)
+
+    @cached_property
+    def block_tables(self) -> tuple[tuple[int, ...], ...]:
+        """Per entry: the blocks that hold those keys. Not padded."""
+        return tuple(
+            tuple(epoch.blocks[: -(-length // self.block_size)])
+            for epoch, length in zip(self._epochs, self.seq_lens, strict=True)
+        )
+
+    @cached_property
+    def query_starts(self) -> tuple[int, ...]:
+        """Where each entry's tokens begin in the flat batch, and then `num_tokens`."""
+        return tuple(accumulate(self.query_lens, initial=0))
+
+    @cached_property
+    def sample_indices(self) -> tuple[int, ...]:
+        """Per sampling entry: where its last token is in the flat batch."""
+        return tuple(end - 1 for end in self.query_starts[1 : self.num_samples + 1])
+
+    @cached_property
+    def token_ids(self) -> tuple[int, ...]:
+        """Per token: its id, or `PENDING_TOKEN` if it was in flight when this was scheduled."""
+        tokens: list[int] = []
+        for epoch, span, known in zip(
+            self._epochs, self._spans, self._num_known_tokens, strict=True
+        ):
+            if span.start < known:
+                tokens += epoch.sequence.tokens(span.start, span.stop)
+            else:
+                tokens.append(PENDING_TOKEN)
+        return tuple(tokens)
+
+    @cached_property
+    def positions(self) -> tuple[int, ...]:
+        """Per token: its position in its sequence."""
+        return tuple(position for span in self._spans for position in span)
+
+    @cached_property
+    def slots(self) -> tuple[int, ...]:
+        """Per token: where its K and V go."""
+        size = self.block_size
+        return tuple(
+            epoch.blocks[position // size] * size + position % size
+            for epoch, span in zip(self._epochs, self._spans, strict=True)
+            for position in span
+        )
+
+    @cached_property
+    def _spans(self) -> tuple[range, ...]:
+        return tuple(map(range, self.start_positions, self.seq_lens))
