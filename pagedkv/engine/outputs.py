@@ -1,0 +1,231 @@
+"""What a request returns, and the state that builds it from tokens as they come."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pagedkv.engine.sampling.params import RequestOutputKind, SamplingParams
+from pagedkv.engine.text.detokenizer import Detokenizer, Vocabulary
+from pagedkv.engine.text.stop import StopStrings
+from pagedkv.errors import InvalidArgumentError
+
+
+@dataclass(slots=True)
+class Logprob:
+    """A token's log-probability under the raw logits, and its rank there, from 1."""
+
+    logprob: float
+    rank: int | None = None
+    decoded_token: str | None = None
+
+
+@dataclass(slots=True)
+class CompletionOutput:
+    """One of a request's n completions."""
+
+    index: int
+    text: str
+    token_ids: list[int]
+    cumulative_logprob: float | None = None
+    logprobs: list[dict[int, Logprob]] | None = None
+    finish_reason: str | None = None  # "stop", "length" or "abort"
+    stop_reason: int | str | None = None  # which of stop or stop_token_ids; None for EOS
+
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
+
+@dataclass(slots=True)
+class RequestOutput:
+    """A request's results so far, or since the last one, as its `output_kind` says."""
+
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[dict[int, Logprob] | None] | None
+    outputs: list[CompletionOutput]
+    finished: bool
+    num_cached_tokens: int = 0
+
+
+class RequestState:
+    """Collects a request's tokens, finds its stop strings, and hands out `RequestOutput`s."""
+
+    def __init__(
+        self,
+        request_id: str,
+        prompt: str | None,
+        prompt_token_ids: list[int],
+        params: SamplingParams,
+        vocabulary: Vocabulary | None,
+    ) -> None:
+        """Without a `vocabulary` all text is empty."""
+        if params.stop and vocabulary is None:
+            raise InvalidArgumentError("stop strings need a tokenizer, and this model has none")
+        self.request_id = request_id
+        self.prompt = prompt
+        self.prompt_token_ids = prompt_token_ids
+        self.params = params
+        self.num_cached_tokens = 0
+        self._vocabulary = vocabulary if params.detokenize else None
+        self._completions = [
+            _Completion(index, prompt_token_ids, params, self._vocabulary)
+            for index in range(params.n)
+        ]
+        self._num_unfinished = params.n
+        self._changed: set[int] = set()
+        # Nothing predicts the first token of a prompt.
+        self._prompt_logprobs: list[dict[int, Logprob] | None] | None = (
+            None if params.prompt_logprobs is None else [None]
+        )
+
+    @property
+    def finished(self) -> bool:
+        return self._num_unfinished == 0
+
+    def append(
+        self,
+        index: int,
+        token_id: int,
+        finish_reason: str | None = None,
+        logprobs: dict[int, Logprob] | None = None,
+    ) -> bool:
+        """Give completion `index` a token, and say whether the completion has ended.
+
+        `finish_reason` is "stop" if the token is an ending one and "length" if no more may follow.
+        An end without either is a stop string, which the scheduler has yet to hear of.
+        """
+        completion = self._completions[index]
+        if completion.finish_reason is not None:
+            return True
+        if logprobs is not None:
+            self._name_tokens(logprobs)
+        completion.append(token_id, finish_reason, logprobs)
+        self._changed.add(index)
+        if completion.finish_reason is None:
+            return False
+        self._num_unfinished -= 1
+        return True
+
+    def finish(self, finish_reason: str, *, index: int | None = None) -> None:
+        """End one completion, or all that still run, without another token."""
+        for completion in self._completions if index is None else [self._completions[index]]:
+            if completion.finish_reason is None:
+                completion.finish(finish_reason)
+                self._changed.add(completion.index)
+                self._num_unfinished -= 1
+
+    def add_prompt_logprobs(self, start: int, entries: Sequence[dict[int, Logprob]]) -> None:
+        """Record the scores of prompt tokens `start` onwards. Ones already known are ignored."""
+        known = self._prompt_logprobs
+        if known is None:
+            return
+        if start > len(known):
+            raise InvalidArgumentError(f"start must be at most {len(known)}, got {start}")
+        for entry in entries[len(known) - start : len(self.prompt_token_ids) - start]:
+            self._name_tokens(entry)
+            known.append(entry)
+
+    def take_output(self) -> RequestOutput | None:
+        """What the user should see now, if anything. Later tokens do not change it."""
+        kind, finished = self.params.output_kind, self._num_unfinished == 0
+        if not self._changed or (kind is RequestOutputKind.FINAL_ONLY and not finished):
+            return None
+        prompt_logprobs = self._prompt_logprobs
+        if kind is RequestOutputKind.DELTA:
+            outputs = [self._completions[index].take_delta() for index in sorted(self._changed)]
+            self._prompt_logprobs = None
+        else:
+            outputs = [completion.snapshot() for completion in self._completions]
+        self._changed.clear()
+        return RequestOutput(
+            self.request_id,
+            self.prompt,
+            self.prompt_token_ids,
+            prompt_logprobs,
+            outputs,
+            finished,
+            self.num_cached_tokens,
+        )
+
+    def _name_tokens(self, entry: dict[int, Logprob]) -> None:
+        if self._vocabulary is not None:
+            for token_id, logprob in entry.items():
+                logprob.decoded_token = self._vocabulary.token_text(token_id)
+
+
+class _Completion:
+    """`_text`, `_token_ids` and `_logprobs` hold what no delta has taken yet."""
+
+    def __init__(
+        self,
+        index: int,
+        prompt_token_ids: list[int],
+        params: SamplingParams,
+        vocabulary: Vocabulary | None,
+    ) -> None:
+        self.index = index
+        self.finish_reason: str | None = None
+        self._stop_reason: int | str | None = None
+        self._params = params
+        self._num_tokens = 0
+        self._text = ""
+        self._token_ids: list[int] = []
+        self._logprobs: list[dict[int, Logprob]] = []
+        self._cumulative_logprob = 0.0
+        self._detokenizer = vocabulary and Detokenizer(
+            vocabulary, prompt_token_ids, skip_special_tokens=params.skip_special_tokens
+        )
+        self._stops = (
+            StopStrings(params.stop, include=params.include_stop_str_in_output)
+            if params.stop
+            else None
+        )
+
+    def append(
+        self, token_id: int, finish_reason: str | None, logprobs: dict[int, Logprob] | None
+    ) -> None:
+        self._num_tokens += 1
+        self._token_ids.append(token_id)
+        if logprobs is not None:
+            self._logprobs.append(logprobs)
+            self._cumulative_logprob += logprobs[token_id].logprob
+        is_ending = finish_reason == "stop"
+        if is_ending and token_id in (self._params.stop_token_ids or ()):
+            self._stop_reason = token_id
+        if self._detokenizer and (not is_ending or self._params.include_stop_str_in_output):
+            self._add_text(self._detokenizer.add(token_id))
+        if finish_reason is not None and self.finish_reason is None:
+            self.finish(finish_reason)
+
+    def finish(self, finish_reason: str) -> None:
+        self.finish_reason = finish_reason
+        if self._detokenizer:
+            self._add_text(self._detokenizer.flush())
+        if self._stops:
+            self._text += self._stops.flush()
+
+    def snapshot(self) -> CompletionOutput:
+        is_scored = self._params.logprobs is not None
+        return CompletionOutput(
+            self.index,
+            self._text,
+            self._token_ids.copy(),
+            self._cumulative_logprob if is_scored else None,
+            self._logprobs.copy() if is_scored else None,
+            self.finish_reason,
+            self._stop_reason,
+        )
+
+    def take_delta(self) -> CompletionOutput:
+        delta = self.snapshot()
+        self._text = ""
+        self._token_ids.clear()
+        self._logprobs.clear()
+        return delta
+
+    def _add_text(self, piece: str) -> None:
+        if self._stops:
+            piece = self._stops.add(piece, may_stop=self._num_tokens > self._params.min_tokens)
+            if self._stops.matched is not None:
+                self.finish_reason, self._stop_reason = "stop", self._stops.matched
+        self._text += piece

@@ -1,0 +1,67 @@
+"""Choose the next token of each running completion, without the host's help."""
+
+import importlib.util
+from collections.abc import Callable, Sequence
+
+import torch
+
+from pagedkv.engine.sampling import reference
+from pagedkv.engine.sampling.rows import RowSetup, RowTables
+from pagedkv.errors import InvalidArgumentError
+
+
+class Sampler:
+    """A table of rows, one for each running completion, and the call that samples from them.
+
+    A row keeps its own position and penalty counts, and `sample` advances them on the device. So
+    the next step can be queued before the host has seen this one's tokens. Use one stream.
+    """
+
+    def __init__(
+        self,
+        num_rows: int,
+        vocab_size: int,
+        *,
+        device: torch.device | str,
+        use_triton: bool | None = None,
+    ) -> None:
+        """By default a GPU uses the kernels. Only they can be captured in a CUDA graph."""
+        device = torch.device(device)
+        if use_triton is None:
+            use_triton = device.type == "cuda" and importlib.util.find_spec("triton") is not None
+        self._num_rows = num_rows
+        self._tables = RowTables(num_rows, vocab_size, device)
+        self._sample: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+        if use_triton:
+            from pagedkv.engine.sampling.launch import KernelSampler
+
+            self._sample = KernelSampler(self._tables)
+        else:
+            self._sample = reference.TorchSampler(self._tables)
+
+    def admit(self, setups: Sequence[RowSetup]) -> None:
+        """Hand rows to completions. Steps that are already queued still see the old state."""
+        for setup in setups:
+            if not 0 <= setup.row < self._num_rows:
+                raise InvalidArgumentError(f"row must be in [0, {self._num_rows}), got {setup.row}")
+        if setups:
+            self._tables.write(setups)
+
+    def sample(self, logits: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+        """One int64 token for each line of `logits` [batch, vocab], which stays unchanged.
+
+        `rows` [batch] says whose each line is, and names a row at most once. Row -1 is padding: it
+        gets token 0 and changes nothing. The result is a valid id even if the logits are NaN.
+        """
+        vocab_size = self._tables.vocab_size
+        if logits.ndim != 2 or logits.shape[1] != vocab_size or len(logits) > self._num_rows:
+            raise InvalidArgumentError(
+                f"logits must be [at most {self._num_rows}, {vocab_size}], got {list(logits.shape)}"
+            )
+        if rows.shape != logits.shape[:1] or rows.dtype not in (torch.int32, torch.int64):
+            raise InvalidArgumentError("rows must hold an int32 or int64 for each line of logits")
+        if not logits.device == rows.device == self._tables.settings.device:
+            raise InvalidArgumentError(f"logits and rows must be on {self._tables.device}")
+        if len(rows) == 0:
+            return rows.long()
+        return self._sample(logits, rows)

@@ -1,0 +1,1 @@
+"""From tokens to text, a piece at a time."""
