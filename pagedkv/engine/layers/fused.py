@@ -1,0 +1,121 @@
+"""Launch the layers' Triton kernels. No launch setting depends on the exact number of tokens."""
+
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from pagedkv.attention import runtime
+from pagedkv.engine.layers import twins
+from pagedkv.engine.layers.kernels.rope import rope_and_write_kv_kernel
+from pagedkv.engine.layers.kernels.rowwise import add_rms_norm_kernel, silu_multiply_kernel
+from pagedkv.engine.layers.values import Linear, Norm, Rope, Scale
+
+ELEMENTS_PER_WARP = 256  # one 16-byte load of 16-bit values for each thread
+SILU_BLOCK = 1024
+ROPE_BLOCK_HEADS = 8
+
+
+def linear(x: Tensor, projection: Linear) -> Tensor:
+    return twins.linear(x, projection)
+
+
+def add_rms_norm(update: Tensor, residual: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+    update, residual = update.contiguous(), residual.contiguous()
+    num_tokens, width = residual.shape
+    out, total = torch.empty_like(residual), torch.empty_like(residual)
+    block = triton.next_power_of_2(width)
+    tensors = update, residual, norm.weight, out, total
+    _launch(
+        add_rms_norm_kernel,
+        (num_tokens,),
+        out.device,
+        *tensors,
+        norm.eps,
+        WIDTH=width,
+        BLOCK=block,
+        num_warps=_num_warps(block),
+    )
+    return out, total
+
+
+def silu_multiply(gate_up: Tensor) -> Tensor:
+    num_tokens, width = gate_up.shape[0], gate_up.shape[1] // 2
+    out = gate_up.new_empty(num_tokens, width)
+    _launch(
+        silu_multiply_kernel,
+        (num_tokens * triton.cdiv(width, SILU_BLOCK),),
+        out.device,
+        gate_up.contiguous(),
+        out,
+        WIDTH=width,
+        BLOCK=SILU_BLOCK,
+        num_warps=_num_warps(SILU_BLOCK),
+    )
+    return out
+
+
+def norm_linear(
+    update: Tensor, residual: Tensor, norm: Norm, projection: Linear, gated: bool
+) -> tuple[Tensor, Tensor]:
+    normed, residual = add_rms_norm(update, residual, norm)
+    out = linear(normed, projection)
+    return silu_multiply(out) if gated else out, residual
+
+
+def rope_and_write_kv(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    slots: Tensor,
+    rope: Rope,
+    k_scale: Scale,
+    v_scale: Scale,
+) -> Tensor:
+    num_tokens, num_heads, head_dim = q.shape
+    num_kv_heads = k.shape[1]
+    out = q.new_empty(q.shape)
+    num_blocks = sum(triton.cdiv(heads, ROPE_BLOCK_HEADS) for heads in (num_heads, num_kv_heads))
+    block_half = triton.next_power_of_2(head_dim // 2)
+    _launch(
+        rope_and_write_kv_kernel,
+        (num_tokens, num_blocks),
+        out.device,
+        *((tensor, *tensor.stride()) for tensor in (q, k, v, k_cache, v_cache)),
+        out,
+        slots.contiguous(),
+        rope.cos,
+        rope.sin,
+        *(rope.q_norm or (None, 0.0)),
+        *(rope.k_norm or (None, 0.0)),
+        _number_and_pointer(k_scale),
+        _number_and_pointer(v_scale),
+        NUM_HEADS=num_heads,
+        NUM_KV_HEADS=num_kv_heads,
+        HALF=head_dim // 2,
+        BLOCK_SIZE=k_cache.shape[1],
+        LIMIT=torch.finfo(k_cache.dtype).max if k_cache.dtype.itemsize == 1 else None,
+        BLOCK_HEADS=ROPE_BLOCK_HEADS,
+        BLOCK_HALF=block_half,
+        num_warps=_num_warps(ROPE_BLOCK_HEADS * block_half),
+    )
+    return out
+
+
+def _launch(
+    kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **constants: Any
+) -> None:
+    runtime.launch(kernel, grid, device, *args, PDL=runtime.hardware(device).has_pdl, **constants)
+
+
+def _num_warps(block: int) -> int:
+    return min(max(block // ELEMENTS_PER_WARP, 1), 8)
+
+
+def _number_and_pointer(scale: Scale) -> tuple[float | None, Tensor | None]:
+    if scale is None or isinstance(scale, Tensor):
+        return None, scale
+    return float(scale), None

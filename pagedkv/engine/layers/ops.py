@@ -1,0 +1,63 @@
+"""The layers that the decoder calls. Each picks its Triton kernel or its plain-torch twin."""
+
+import functools
+import importlib
+import importlib.util
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from pagedkv.engine.layers import twins
+from pagedkv.engine.layers.values import Linear, Norm, Rope, Scale
+
+
+def linear(x: Tensor, projection: Linear) -> Tensor:
+    """Project `x`, which is [tokens, inputs]."""
+    return implementation(x.device).linear(x, projection)
+
+
+def add_rms_norm(update: Tensor, residual: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+    """Add `update` to `residual`, both [tokens, hidden]. Return the sum normalised, and the sum."""
+    return implementation(update.device).add_rms_norm(update, residual, norm)
+
+
+def norm_linear(
+    update: Tensor, residual: Tensor, norm: Norm, projection: Linear, *, gated: bool = False
+) -> tuple[Tensor, Tensor]:
+    """As `add_rms_norm`, but project the normalised sum.
+
+    If `gated`, the projection's outputs are a gate followed by as many values, and the result is
+    SiLU(gate) * values.
+    """
+    return implementation(update.device).norm_linear(update, residual, norm, projection, gated)
+
+
+def rope_and_write_kv(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    slots: Tensor,
+    rope: Rope,
+    *,
+    k_scale: Scale = None,
+    v_scale: Scale = None,
+) -> Tensor:
+    """Apply `rope` to `q` and `k`, store `k` and `v` at `slots`, and return the new `q`.
+
+    `q`, `k` and `v` are [tokens, heads, head_dim], and are not changed. Slot -1 writes nothing. A
+    cache stores value / scale, which an fp8 cache saturates at its largest finite number.
+    """
+    return implementation(q.device).rope_and_write_kv(
+        q, k, v, k_cache, v_cache, slots, rope, k_scale, v_scale
+    )
+
+
+@functools.cache
+def implementation(device: torch.device) -> ModuleType:
+    """`fused` on a GPU with Triton installed, else `twins`. Both have the same functions."""
+    if device.type == "cuda" and importlib.util.find_spec("triton"):
+        return importlib.import_module("pagedkv.engine.layers.fused")
+    return twins

@@ -1,0 +1,101 @@
+"""Find a checkpoint's files in a folder or on the Hugging Face hub."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from pagedkv.engine.model.settings import Settings
+from pagedkv.errors import CheckpointError
+
+CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
+WEIGHTS = "model.safetensors"
+WEIGHTS_INDEX = "model.safetensors.index.json"
+VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+SMALL_FILES = (
+    CONFIG,
+    GENERATION_CONFIG,
+    WEIGHTS_INDEX,
+    *VOCABULARIES,
+    "merges.txt",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "*.jinja",
+)
+
+
+class Checkpoint:
+    """A folder of files. A hub model's weights are fetched last, once its config is accepted."""
+
+    def __init__(self, name: str, revision: str | None, *, argument: str = "model") -> None:
+        self._name, self._argument = name, argument
+        self._is_local = _is_folder(name, argument)
+        self.folder = Path(os.path.expanduser(name))
+        if not self._is_local:
+            self.folder = self._download(SMALL_FILES, revision)
+
+    def config(self) -> Settings:
+        return Settings.read(self.folder / CONFIG)
+
+    def generation_eos_token_ids(self) -> list[int]:
+        path = self.folder / GENERATION_CONFIG
+        return Settings.read(path).token_ids("eos_token_id") if path.exists() else []
+
+    def has_tokenizer(self) -> bool:
+        return any((self.folder / name).exists() for name in VOCABULARIES)
+
+    def weight_files(self) -> list[Path]:
+        # A model that was saved whole over a sharded one leaves the old index behind.
+        sharded = (self.folder / WEIGHTS_INDEX).exists() and not (self.folder / WEIGHTS).exists()
+        names = self._shard_names() if sharded else [WEIGHTS]
+        if not self._is_local and not all((self.folder / name).exists() for name in names):
+            self._download(names, self.folder.name)  # the folder is named after its commit
+        if not sharded and not (self.folder / WEIGHTS).exists():
+            raise CheckpointError(
+                f"the model {self._name!r} has neither {WEIGHTS} nor {WEIGHTS_INDEX}; "
+                "other weight formats are not supported"
+            )
+        return [self.folder / name for name in names]
+
+    def _shard_names(self) -> list[str]:
+        weight_map = Settings.read(self.folder / WEIGHTS_INDEX).section("weight_map")
+        if not weight_map.values:
+            raise CheckpointError(f"{weight_map.source} is missing or empty")
+        for weight, name in weight_map.values.items():
+            if not isinstance(name, str) or Path(name).name != name:
+                raise weight_map.wrong(weight, "the name of a file in the same folder")
+        return sorted(set(weight_map.values.values()))
+
+    def _download(self, patterns: Sequence[str], revision: str | None) -> Path:
+        from huggingface_hub import snapshot_download
+
+        try:
+            return Path(
+                snapshot_download(self._name, revision=revision, allow_patterns=list(patterns))
+            )
+        except Exception as error:  # the hub's errors, its HTTP client's and the disk's
+            at = f" at revision {revision!r}" if revision else ""
+            raise CheckpointError(
+                f"the {self._argument} {self._name!r} is not a folder, and could not be fetched "
+                f"from the hub{at}: {describe(error)}"
+            ) from error
+
+
+def describe(error: Exception) -> str:
+    """Another library's error, on one line."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
+
+
+def _is_folder(name: str, argument: str) -> bool:
+    """True for a folder, false for what may be a hub name, and an error for anything else."""
+    path = os.path.expanduser(name)
+    if os.path.isdir(path):
+        return True
+    if os.path.exists(path):
+        raise CheckpointError(f"the {argument} {name!r} is a file; give the folder that holds it")
+    if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name):
+        raise CheckpointError(f"the {argument} {name!r} is neither a folder nor a hub name")
+    return False

@@ -1,0 +1,137 @@
+"""What config.json says about a decoder.
+
+It is read here and not by transformers, whose import takes seconds that a model without a
+tokenizer need not spend. Tests hold the defaults to transformers' own.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import torch
+
+from pagedkv.engine.model.rotary import Rotary, read_rotary
+from pagedkv.engine.model.settings import Settings
+from pagedkv.errors import CheckpointError
+
+DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+
+
+class Architecture(NamedTuple):
+    class_name: str
+    defaults: dict[str, Any]  # for keys that config.json leaves out
+
+
+_QWEN_DEFAULTS = {
+    "max_position_embeddings": 32768,
+    "num_key_value_heads": 32,
+    "sliding_window": 4096,
+}
+ARCHITECTURES = {
+    "llama": Architecture("LlamaForCausalLM", {"max_position_embeddings": 2048, "eos_token_id": 2}),
+    "mistral": Architecture(
+        "MistralForCausalLM",
+        {
+            "max_position_embeddings": 131072,
+            "num_key_value_heads": 8,
+            "sliding_window": 4096,
+            "eos_token_id": 2,
+        },
+    ),
+    "qwen2": Architecture("Qwen2ForCausalLM", _QWEN_DEFAULTS),
+    "qwen3": Architecture("Qwen3ForCausalLM", _QWEN_DEFAULTS | {"head_dim": 128}),
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DecoderConfig:
+    """Everything in which the supported architectures differ."""
+
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_layers: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    norm_eps: float
+    rotary: Rotary
+    windows: tuple[int | None, ...]  # one for each layer
+    qk_norm: bool
+    qkv_bias: bool
+    output_bias: bool
+    mlp_bias: bool
+    tied_embeddings: bool
+    dtype: torch.dtype
+    eos_token_ids: list[int]
+
+
+def read_config(given: Settings) -> DecoderConfig:
+    """Check a config.json, and refuse by name whatever the decoder would get wrong."""
+    kind = _model_type(given)
+    config = Settings(ARCHITECTURES[kind].defaults | given.values, given.source)
+    if config.get("quantization_config"):
+        raise CheckpointError(
+            f"{config.source} has a quantization_config, but quantised weights are not supported"
+        )
+    if config.get("hidden_act", "silu") not in ("silu", "swish"):
+        raise config.wrong("hidden_act", "silu")
+    hidden_size, num_heads = config.count("hidden_size"), config.count("num_attention_heads")
+    num_kv_heads = config.count("num_key_value_heads", num_heads)
+    if num_heads % num_kv_heads:
+        raise config.wrong("num_attention_heads", f"a multiple of the {num_kv_heads} KV heads")
+    head_dim = config.count("head_dim", hidden_size // num_heads)
+    if head_dim % 2:
+        raise CheckpointError(f"{config.source}: head_dim must be even, but is {head_dim}")
+    num_layers = config.count("num_hidden_layers")
+    attention_bias = kind in ("llama", "qwen3") and config.flag("attention_bias")
+    stored_dtype = config.get("dtype", config.get("torch_dtype"))
+    return DecoderConfig(
+        vocab_size=config.count("vocab_size"),
+        hidden_size=hidden_size,
+        intermediate_size=config.count("intermediate_size"),
+        num_layers=num_layers,
+        num_heads=num_heads,
+        num_kv_heads=num_kv_heads,
+        head_dim=head_dim,
+        norm_eps=config.number("rms_norm_eps", 1e-6),
+        rotary=read_rotary(config, head_dim),
+        windows=_windows(kind, config, num_layers),
+        qk_norm=kind == "qwen3",
+        qkv_bias=attention_bias or kind == "qwen2",
+        output_bias=attention_bias,
+        mlp_bias=kind == "llama" and config.flag("mlp_bias"),
+        tied_embeddings=config.flag("tie_word_embeddings"),
+        dtype=DTYPES.get(str(stored_dtype), torch.bfloat16),
+        eos_token_ids=config.token_ids("eos_token_id"),
+    )
+
+
+def _model_type(config: Settings) -> str:
+    kind, classes = str(config.get("model_type")), config.get("architectures", [])
+    if not isinstance(classes, list):
+        raise config.wrong("architectures", "a list")
+    # The first Llama checkpoints spell their class LLaMAForCausalLM.
+    names = [str(name).lower() for name in classes]
+    if kind in ARCHITECTURES and (not names or ARCHITECTURES[kind].class_name.lower() in names):
+        return kind
+    supported = ", ".join(architecture.class_name for architecture in ARCHITECTURES.values())
+    raise CheckpointError(
+        f"the architecture {classes[0] if classes else kind} (model_type {kind}) is not supported; "
+        f"the supported ones are {supported}"
+    )
+
+
+def _windows(kind: str, config: Settings, num_layers: int) -> tuple[int | None, ...]:
+    slides = kind == "mistral" or (kind != "llama" and config.flag("use_sliding_window"))
+    if not slides or config.get("sliding_window") is None:
+        return (None,) * num_layers
+    window = config.count("sliding_window")
+    layer_types = config.get("layer_types")
+    if layer_types is None:
+        first = 0 if kind == "mistral" else config.count("max_window_layers", 28, least=0)
+        return tuple(window if layer >= first else None for layer in range(num_layers))
+    known = ("full_attention", "sliding_attention")
+    one_per_layer = isinstance(layer_types, list) and len(layer_types) == num_layers
+    if not one_per_layer or any(name not in known for name in layer_types):
+        raise config.wrong("layer_types", f"{' or '.join(known)} for each of {num_layers} layers")
+    return tuple(window if name == "sliding_attention" else None for name in layer_types)

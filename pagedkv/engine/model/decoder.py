@@ -1,0 +1,72 @@
+"""One decoder for every supported architecture."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from pagedkv.engine import layers
+from pagedkv.engine.layers import Linear, Norm, Rope
+from pagedkv.engine.model.config import DecoderConfig
+from pagedkv.engine.model.protocols import Attend
+
+
+class LayerWeights(NamedTuple):
+    attention_norm: Norm
+    qkv: Linear
+    q_norm: Norm | None
+    k_norm: Norm | None
+    output: Linear
+    mlp_norm: Norm
+    gate_up: Linear
+    down: Linear
+
+
+class Weights(NamedTuple):
+    embedding: Tensor
+    layers: list[LayerWeights]
+    final_norm: Norm
+    head: Linear
+
+
+class Decoder:
+    """A pre-norm transformer with rotary positions, grouped queries and a gated MLP."""
+
+    def __init__(self, config: DecoderConfig, weights: Weights) -> None:
+        self.num_layers = config.num_layers
+        self.num_heads = config.num_heads
+        self.num_kv_heads = config.num_kv_heads
+        self.head_dim = config.head_dim
+        self.vocab_size = config.vocab_size
+        self.max_model_len = config.rotary.num_positions
+        self.weights = weights
+        self._windows = config.windows
+        frequencies = config.rotary.frequencies.to(weights.embedding.device)
+        self._rotary = config.rotary._replace(frequencies=frequencies)
+
+    def forward(self, token_ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        cos, sin = self._rotary.cos_sin(positions)
+        # Each block leaves an update, which the next block's norm adds to the residual stream.
+        update = functional.embedding(token_ids, self.weights.embedding)
+        residual = torch.zeros_like(update)
+        for index, layer in enumerate(self.weights.layers):
+            qkv, residual = layers.norm_linear(update, residual, layer.attention_norm, layer.qkv)
+            q, k, v = self._split_heads(qkv)
+            rope = Rope(cos, sin, layer.q_norm, layer.k_norm)
+            attended = attend(index, q, k, v, rope=rope, window=self._windows[index])
+            update = layers.linear(attended.flatten(1), layer.output)
+
+            activations, residual = layers.norm_linear(
+                update, residual, layer.mlp_norm, layer.gate_up, gated=True
+            )
+            update = layers.linear(activations, layer.down)
+        hidden, _ = layers.add_rms_norm(update, residual, self.weights.final_norm)
+        return hidden
+
+    def compute_logits(self, hidden: Tensor) -> Tensor:
+        return layers.linear(hidden, self.weights.head)
+
+    def _split_heads(self, qkv: Tensor) -> tuple[Tensor, ...]:
+        counts = [self.num_heads, self.num_kv_heads, self.num_kv_heads]
+        return qkv.view(len(qkv), sum(counts), self.head_dim).split_with_sizes(counts, dim=1)

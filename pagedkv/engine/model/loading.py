@@ -1,0 +1,160 @@
+"""Turn whatever a user passes as `model` into a model, a tokenizer and the ids that end a text."""
+
+import os
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import torch
+
+from pagedkv.engine.model import toy
+from pagedkv.engine.model.checkpoint import Checkpoint
+from pagedkv.engine.model.config import DTYPES, DecoderConfig, read_config
+from pagedkv.engine.model.decoder import Decoder
+from pagedkv.engine.model.protocols import Model
+from pagedkv.engine.model.tokenizer import read_tokenizer, resolve_tokenizer
+from pagedkv.engine.model.weights import random_weights, read_weights
+from pagedkv.engine.options import is_integer, resolve_device
+from pagedkv.errors import InvalidArgumentError
+
+LOAD_FORMATS = ("auto", "safetensors", "dummy")
+DTYPE_NAMES = DTYPES | {"float": torch.float32, "half": torch.float16}
+MODEL_SIZES = ("num_layers", "num_heads", "num_kv_heads", "head_dim", "vocab_size", "max_model_len")
+
+
+class LoadedModel(NamedTuple):
+    """A model that is ready to run. Without a `tokenizer`, prompts must be token ids."""
+
+    model: Model
+    tokenizer: Any
+    eos_token_ids: tuple[int, ...]
+    device: torch.device
+    dtype: torch.dtype
+
+
+def load_model(
+    model: "str | os.PathLike[str] | Model",
+    *,
+    tokenizer: Any = None,
+    revision: str | None = None,
+    device: str | torch.device | None = None,
+    dtype: str | torch.dtype = "auto",
+    load_format: str = "auto",
+    seed: int = 0,
+) -> LoadedModel:
+    """Load a hub name, a folder or "toy", or check a user's own `Model`. See docs/models.md.
+
+    With `load_format="dummy"` only the config is needed, and the weights are drawn from `seed`.
+    """
+    if load_format not in LOAD_FORMATS:
+        raise InvalidArgumentError(f"load_format must be in {LOAD_FORMATS}, not {load_format!r}")
+    if not isinstance(revision, str | None):
+        raise InvalidArgumentError(f"revision must be text, not {revision!r}")
+    asked_dtype = _parse_dtype(dtype)
+    if tokenizer is not None:
+        tokenizer = resolve_tokenizer(tokenizer)
+    if not isinstance(model, str | os.PathLike):
+        return _adopt(model, tokenizer, device, asked_dtype)
+    device = resolve_device(device)
+    if model == toy.NAME:
+        return _load_toy(tokenizer, device, asked_dtype)
+    checkpoint = Checkpoint(os.fspath(model), revision)
+    dummy_seed = seed if load_format == "dummy" else None
+    return _load_checkpoint(checkpoint, tokenizer, device, asked_dtype, dummy_seed)
+
+
+def _load_toy(tokenizer: Any, device: torch.device, dtype: torch.dtype | None) -> LoadedModel:
+    config = read_config(toy.CONFIG)
+    dtype = dtype or _default_dtype(config, device)
+    generator = torch.Generator("cpu").manual_seed(toy.SEED)  # the same model on every device
+    decoder = Decoder(config, random_weights(config, device, dtype, generator))
+    if tokenizer is None:
+        tokenizer = toy.make_tokenizer()
+    return _bundle(decoder, tokenizer, config.eos_token_ids, device, dtype)
+
+
+def _load_checkpoint(
+    checkpoint: Checkpoint,
+    tokenizer: Any,
+    device: torch.device,
+    dtype: torch.dtype | None,
+    dummy_seed: int | None,
+) -> LoadedModel:
+    config = read_config(checkpoint.config())
+    eos_token_ids = config.eos_token_ids + checkpoint.generation_eos_token_ids()
+    if tokenizer is None and checkpoint.has_tokenizer():
+        tokenizer = read_tokenizer(checkpoint)
+    dtype = dtype or _default_dtype(config, device)
+    if dummy_seed is None:
+        weights = read_weights(config, device, dtype, checkpoint.weight_files())
+    else:
+        generator = torch.Generator(device).manual_seed(dummy_seed)
+        weights = random_weights(config, device, dtype, generator)
+    return _bundle(Decoder(config, weights), tokenizer, eos_token_ids, device, dtype)
+
+
+def _adopt(
+    model: Any, tokenizer: Any, device: str | torch.device | None, dtype: torch.dtype | None
+) -> LoadedModel:
+    """Check a user's object. It is never moved or converted: the engine goes where it is."""
+    _check_protocol(model)
+    parameters = model.parameters() if isinstance(model, torch.nn.Module) else []
+    sample = next((tensor for tensor in parameters if tensor.is_floating_point()), None)
+    own_device = getattr(model, "device", getattr(sample, "device", None))
+    own_dtype = _parse_dtype(getattr(model, "dtype", getattr(sample, "dtype", "auto")))
+    device = resolve_device(own_device if device in (None, "auto") else device)
+    if own_device is not None and resolve_device(own_device) != device:
+        raise InvalidArgumentError(f"device is {device}, but the model is on {own_device}")
+    if dtype and own_dtype and dtype != own_dtype:
+        raise InvalidArgumentError(f"dtype is {dtype}, but the model is in {own_dtype}")
+    if tokenizer is None and getattr(model, "tokenizer", None) is not None:
+        tokenizer = resolve_tokenizer(model.tokenizer)
+    eos_token_ids = getattr(model, "eos_token_ids", ())
+    if not isinstance(eos_token_ids, Collection) or not all(map(is_integer, eos_token_ids)):
+        raise InvalidArgumentError(
+            f"model.eos_token_ids must be a list of token ids, not {eos_token_ids!r}"
+        )
+    return _bundle(model, tokenizer, eos_token_ids, device, dtype or own_dtype or torch.float32)
+
+
+def _check_protocol(model: Any) -> None:
+    missing = [
+        name for name in (*MODEL_SIZES, "forward", "compute_logits") if not hasattr(model, name)
+    ]
+    if missing:
+        raise InvalidArgumentError(
+            "model must be a hub name, a folder, 'toy' or an object that follows the Model "
+            f"protocol, but this {type(model).__name__} has no {', '.join(missing)}"
+        )
+    for name in MODEL_SIZES:
+        size = getattr(model, name)
+        if not is_integer(size) or size < 1:
+            raise InvalidArgumentError(f"model.{name} must be a positive integer, not {size!r}")
+    if model.num_heads % model.num_kv_heads:
+        raise InvalidArgumentError("model.num_heads must be a multiple of model.num_kv_heads")
+
+
+def _bundle(
+    model: Model,
+    tokenizer: Any,
+    eos_token_ids: Collection[int],
+    device: torch.device,
+    dtype: torch.dtype,
+) -> LoadedModel:
+    named = [*eos_token_ids, getattr(tokenizer, "eos_token_id", None)]
+    possible = [
+        int(token) for token in named if token is not None and 0 <= token < model.vocab_size
+    ]
+    return LoadedModel(model, tokenizer, tuple(dict.fromkeys(possible)), device, dtype)
+
+
+def _parse_dtype(dtype: Any) -> torch.dtype | None:
+    """`None` for "auto"."""
+    name = str(dtype).removeprefix("torch.")
+    if name != "auto" and name not in DTYPE_NAMES:
+        raise InvalidArgumentError(f"dtype must be auto, {', '.join(DTYPES)}, not {dtype!r}")
+    return DTYPE_NAMES.get(name)
+
+
+def _default_dtype(config: DecoderConfig, device: torch.device) -> torch.dtype:
+    # Most CPUs have no fast 16-bit matrix product.
+    return torch.float32 if device.type == "cpu" else config.dtype
