@@ -1,0 +1,1 @@
+"""Benchmarks of pagedkv beside its peers."""

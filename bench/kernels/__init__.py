@@ -1,0 +1,1 @@
+"""Attention kernels beside their peers: `python -m bench.kernels --help`."""
