@@ -1,0 +1,16 @@
+"""Attention operators over plain tensors: paged decode, paged prefill and dense attention."""
+
+from pagedkv.attention.backends import BackendInfo, available_backends
+from pagedkv.attention.operators import fmha, merge_states, paged_decode, paged_prefill, write_kv
+from pagedkv.attention.plan import DecodePlan
+
+__all__ = [
+    "BackendInfo",
+    "DecodePlan",
+    "available_backends",
+    "fmha",
+    "merge_states",
+    "paged_decode",
+    "paged_prefill",
+    "write_kv",
+]

@@ -1,0 +1,92 @@
+"""A checked attention call, as the public operators hand it to a back end."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+Scale = float | Tensor | None
+
+
+class Call(NamedTuple):
+    """One of three forms, which differ in how queries are assigned to rows of keys.
+
+    | Form    | q, out                       | seq_lens | query_starts |
+    | ------- | ---------------------------- | -------- | ------------ |
+    | decode  | [batch, heads, dim]          | [batch]  | None         |
+    | prefill | [tokens, heads, dim]         | [batch]  | [batch + 1]  |
+    | dense   | [batch, queries, heads, dim] | None     | None         |
+
+    Any tensor may be a strided view, but the integer ones are contiguous in their last axis.
+    """
+
+    q: Tensor
+    k_cache: Tensor  # [blocks, block_size, kv_heads, dim]
+    v_cache: Tensor
+    block_tables: Tensor | None  # None: row i is block i
+    seq_lens: Tensor | None
+    query_starts: Tensor | None
+    out: Tensor
+    lse: Tensor | None  # float32, natural log, of shape q.shape[:-1]
+    scale: float
+    causal: bool = True
+    query_offset: int | None = None  # the first query's position; None ends on the last key
+    window: int | None = None  # the query at position p sees no key before p + 1 - window
+    lookahead: int | None = None  # when not causal, it sees no key after p + lookahead
+    soft_cap: float | None = None
+    k_scale: Scale = None
+    v_scale: Scale = None
+    max_query_len: int | None = None  # a hint, which may cost speed but never changes a result
+
+    @property
+    def batch_size(self) -> int:
+        return (self.q if self.seq_lens is None else self.seq_lens).shape[0]
+
+    @property
+    def capacity(self) -> int:
+        """The most keys that a row can have."""
+        width = 1 if self.block_tables is None else self.block_tables.shape[1]
+        return width * self.k_cache.shape[1]
+
+    @property
+    def reach(self) -> int | None:
+        """How far past its own position a query sees; None if to the last key."""
+        return 0 if self.causal else self.lookahead
+
+
+class Workspace(NamedTuple):
+    """The device buffers of a split-KV call."""
+
+    items: Tensor  # [workers + batch, ITEM_SIZE]: the key ranges that each worker attends to
+    merges: Tensor  # [workers, MERGE_SIZE]: the rows whose parts must be merged
+    partial_out: Tensor  # [slots, queries * heads, v_dim]
+    partial_lse: Tensor  # [slots, queries * heads], base 2
+
+
+class Splitting(NamedTuple):
+    """How a decode call's keys are to be split."""
+
+    num_splits: int | None = None
+    batch_invariant: bool = False
+    max_seq_len: int | None = None  # a hint
+    planned: Workspace | None = None  # holds this batch's schedule already
+
+
+class Write(NamedTuple):
+    """A checked call of `write_kv`."""
+
+    k: Tensor  # [tokens, kv_heads, dim]
+    v: Tensor
+    k_cache: Tensor
+    v_cache: Tensor
+    slots: Tensor
+    k_scale: Scale
+    v_scale: Scale
+
+
+def values_in_keys(k_cache: Tensor, v_cache: Tensor) -> bool:
+    """Whether V is the leading part of K, as in MLA."""
+    return (
+        v_cache.data_ptr() == k_cache.data_ptr()
+        and v_cache.stride() == k_cache.stride()
+        and v_cache.shape[-1] <= k_cache.shape[-1]
+    )

@@ -1,0 +1,134 @@
+"""A decode schedule that is made once a step and serves every layer."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pagedkv.attention import backends, checks, dispatch
+from pagedkv.attention.call import Call, Workspace
+from pagedkv.attention.tiles import HeadShape
+from pagedkv.errors import InvalidArgumentError
+
+MAX_BATCH_SIZE = 2**20
+
+
+class DecodePlan:
+    """The split schedule of a batch, and the workspace of the calls that use it.
+
+    Call `update` whenever the lengths change, then pass the plan to each layer's `paged_decode`.
+    Nothing is allocated after construction, so captured graphs stay valid. A plan serves one
+    stream at a time.
+    """
+
+    def __init__(
+        self,
+        *,
+        max_batch_size: int,
+        max_seq_len: int,
+        num_heads: int,
+        num_kv_heads: int,
+        head_dim: int,
+        block_size: int,
+        dtype: torch.dtype,
+        device: torch.device | str,
+        v_head_dim: int | None = None,
+        kv_dtype: torch.dtype | None = None,
+        window: int | None = None,
+    ) -> None:
+        self.max_batch_size = checks.integer("max_batch_size", max_batch_size, high=MAX_BATCH_SIZE)
+        self.max_seq_len = checks.integer("max_seq_len", max_seq_len)
+        self.block_size = checks.integer("block_size", block_size)
+        self.window = checks.optional_integer("window", window)
+        self.device = _resolve_device(device)
+        self._shape = _head_shape(num_heads, num_kv_heads, head_dim, v_head_dim, dtype, kv_dtype)
+        self._batch_size: int | None = None
+        self._workspace: Workspace | None = None  # only the Triton back end splits
+        if backends.runs_on("triton", self.device):
+            from pagedkv.attention.launch import split_kv
+
+            self._workspace, self._row_cost, self._min_keys = split_kv.prepare_plan(
+                self._shape, self.max_batch_size, self.max_seq_len, self.device
+            )
+
+    def update(self, block_tables: Tensor | None, seq_lens: Tensor) -> None:
+        """Schedule a batch: on the device, in place, and with no sync, so it can be captured."""
+        checks.rows(block_tables, seq_lens, self.device)
+        if seq_lens.shape[0] > self.max_batch_size:
+            raise InvalidArgumentError(
+                f"seq_lens has {seq_lens.shape[0]} rows, but the plan's max_batch_size is "
+                f"{self.max_batch_size}"
+            )
+        self._batch_size = seq_lens.shape[0]
+        if self._workspace is not None:
+            schedule = _schedule_op if dispatch.is_traced(seq_lens) else _schedule
+            items, merges, *_ = self._workspace
+            seq_lens = checks.unit_stride(seq_lens)
+            schedule(items, merges, seq_lens, self.window, self._row_cost, self._min_keys)
+
+    def _workspace_for(self, call: Call) -> Workspace | None:
+        """The workspace, if `call` is one that the plan was made and updated for."""
+        if self._batch_size is None:
+            raise InvalidArgumentError("plan has no schedule yet: call plan.update() first")
+        batch_size, num_heads, head_dim = call.q.shape
+        _, block_size, num_kv_heads, v_head_dim = call.v_cache.shape
+        if call.block_tables is None:
+            block_size = self.block_size
+        given = (
+            num_heads, num_kv_heads, head_dim, v_head_dim, call.q.dtype, call.k_cache.dtype,
+            block_size, call.window, call.q.device, batch_size,
+        )  # fmt: skip
+        planned = (*self._shape[:6], self.block_size, self.window, self.device, self._batch_size)
+        if given != planned:
+            names = (*HeadShape._fields[:6], "block_size", "window", "device", "batch size")
+            name, ours, theirs = next(
+                facts for facts in zip(names, planned, given, strict=True) if facts[1] != facts[2]
+            )
+            raise InvalidArgumentError(f"plan is for {name} {ours}, but the call has {theirs}")
+        return self._workspace
+
+
+def _head_shape(
+    num_heads: Any, num_kv_heads: Any, head_dim: Any, v_head_dim: Any, dtype: Any, kv_dtype: Any
+) -> HeadShape:
+    num_heads = checks.integer("num_heads", num_heads, high=2**16)
+    num_kv_heads = checks.integer("num_kv_heads", num_kv_heads, high=num_heads)
+    head_dim = checks.integer("head_dim", head_dim, high=2**16)
+    v_head_dim = checks.optional_integer("v_head_dim", v_head_dim, high=2**16) or head_dim
+    if num_heads % num_kv_heads:
+        raise InvalidArgumentError("num_heads must be a multiple of num_kv_heads")
+    if dtype not in checks.FLOAT_TYPES:
+        raise InvalidArgumentError(f"dtype must be one of {checks.FLOAT_TYPES}, not {dtype!r}")
+    if kv_dtype not in (None, dtype, checks.FP8):
+        raise InvalidArgumentError(f"kv_dtype must be {dtype} or {checks.FP8}, not {kv_dtype!r}")
+    # A plan never sees the caches. The guess only steers the number of workers.
+    is_mla = num_kv_heads == 1 and v_head_dim < head_dim
+    return HeadShape(
+        num_heads, num_kv_heads, head_dim, v_head_dim, dtype, kv_dtype or dtype, is_mla
+    )
+
+
+def _resolve_device(device: Any) -> torch.device:
+    """The device as its tensors report it, so that "cuda" becomes "cuda:0"."""
+    try:
+        return torch.empty(0, device=device).device
+    except (AssertionError, RuntimeError, TypeError) as error:
+        raise InvalidArgumentError(f"device {device!r} cannot be used: {error}") from None
+
+
+def _schedule(
+    items: Tensor,
+    merges: Tensor,
+    seq_lens: Tensor,
+    window: int | None,
+    row_cost: int,
+    min_keys: int,
+) -> None:
+    from pagedkv.attention.launch import split_kv
+
+    split_kv.balance(items, merges, seq_lens, None, window, row_cost, min_keys)
+
+
+_schedule_op = torch.library.custom_op(
+    "pagedkv::_schedule", _schedule, mutates_args=("items", "merges")
+)

@@ -1,0 +1,134 @@
+"""Launch settings: what they may depend on, and rules that choose them for any card."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+from pagedkv.attention.runtime import Hardware
+
+SHORT_QUERIES = 8  # prefill rows with at most this many queries are split over keys
+
+
+class HeadShape(NamedTuple):
+    """What stays the same in every call of one model."""
+
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    v_head_dim: int
+    dtype: torch.dtype
+    kv_dtype: torch.dtype
+    values_in_keys: bool = False
+
+    @property
+    def group_size(self) -> int:
+        return self.num_heads // self.num_kv_heads
+
+    @property
+    def key_parts(self) -> tuple[int, int]:
+        """Tiles are powers of two, so a head is cut in two where that pads less: 576 = 512 + 64."""
+        whole = padded(self.head_dim)
+        rest = padded(self.head_dim - whole // 2)
+        return (whole, 0) if 2 * rest >= whole else (whole // 2, rest)
+
+    @property
+    def reuses_keys(self) -> bool:
+        """Whether the first part of a key tile serves as the value tile."""
+        return self.values_in_keys and padded(self.v_head_dim) == self.key_parts[0]
+
+    @property
+    def bytes_per_key(self) -> int:
+        """Of one head's K and V in shared memory."""
+        values = 0 if self.reuses_keys else padded(self.v_head_dim)
+        return (sum(self.key_parts) + values) * self.kv_dtype.itemsize
+
+
+class DecodeTiles(NamedTuple):
+    """The settings of the split-KV kernel and of its reduce."""
+
+    keys: int  # in a tile
+    warps: int
+    stages: int  # a block-table load takes half of them: 3 give one K/V buffer, 5 two, 7 three
+    programs_per_sm: int = 1
+    max_rows: int = 64  # of (query, head) pairs in one program
+    transposed: bool = False  # keys, not queries, are the rows of both products
+    min_keys: int = 64  # a split of fewer would cost more to merge than it saves
+    num_splits: int | None = None  # None balances the load; 1 is a single pass with no reduce
+    reduce_tile: int = 2048  # elements
+    reduce_warps: int = 4
+    reduce_programs_per_sm: int = 4
+
+
+class PrefillTiles(NamedTuple):
+    """The settings of the portable prefill kernel."""
+
+    rows: int  # (query, head) pairs in a tile
+    keys: int
+    warps: int
+    stages: int
+
+
+def padded(size: int) -> int:
+    """The tile size that holds `size` elements: a power of two, and enough for a matrix product."""
+    return max(16, 1 << (size - 1).bit_length())
+
+
+@functools.lru_cache(maxsize=4096)
+def decode_tiles(
+    card: Hardware, shape: HeadShape, batch_size: int, max_seq_len: int, queries: int = 1
+) -> DecodeTiles:
+    """The settings for a decode call, or for prefill rows of at most `queries` queries."""
+    return decode_rule(card, shape, queries)
+
+
+@functools.lru_cache(maxsize=4096)
+def prefill_tiles(card: Hardware, shape: HeadShape, max_query_len: int) -> PrefillTiles:
+    """The settings for a prefill or dense call."""
+    return prefill_rule(card, shape)
+
+
+def decode_rule(card: Hardware, shape: HeadShape, queries: int = 1) -> DecodeTiles:
+    """Two K/V buffers of about 64 KB where they fit, which keeps enough loads in flight."""
+    exact = shape.dtype == torch.float32  # no tensor cores, so tiles cost registers
+    wide = padded(shape.v_head_dim) > 256
+    max_rows = 16 if exact or (wide and card.capability != 90) else 64
+    rows = padded(min(queries * shape.group_size, max_rows))
+    room = card.shared_memory - _fixed_bytes(shape, rows)
+    keys = 32 if exact else 128
+    while keys > 16 and 2 * keys * _resident_bytes(shape) > room:
+        keys //= 2
+    buffers = min(2, room // (keys * _resident_bytes(shape)))
+    warps = 8 if rows * padded(shape.v_head_dim) > 8192 else 4
+    return DecodeTiles(keys, warps, _stages(card, buffers), max_rows=max_rows)
+
+
+def prefill_rule(card: Hardware, shape: HeadShape) -> PrefillTiles:
+    """The largest tile whose accumulator fits the registers, and whose buffers fit the card."""
+    exact = shape.dtype == torch.float32
+    rows = min(128, (4096 if exact else 16384) // padded(shape.v_head_dim))
+    rows = max(16, min(rows, 32) if exact else rows)
+    while rows > 16 and 2 * _fixed_bytes(shape, rows) > card.shared_memory:
+        rows //= 2
+    room = card.shared_memory - _fixed_bytes(shape, rows)
+    keys = 32 if exact else 64
+    while keys > 16 and 3 * keys * _resident_bytes(shape) > room:
+        keys //= 2
+    buffers = min(2, room // (keys * _resident_bytes(shape)) - 1)
+    return PrefillTiles(rows, keys, 8 if rows == 128 else 4, _stages(card, buffers))
+
+
+def _fixed_bytes(shape: HeadShape, rows: int) -> int:
+    """Shared memory for the queries, a tile of weights, and reductions."""
+    return rows * (sum(shape.key_parts) + 64) * shape.dtype.itemsize + 1024
+
+
+def _resident_bytes(shape: HeadShape) -> int:
+    """An fp8 tile is also staged in its widened form."""
+    return shape.bytes_per_key * shape.dtype.itemsize // shape.kv_dtype.itemsize
+
+
+def _stages(card: Hardware, buffers: int) -> int:
+    if card.capability == 0:  # other makers' compilers stage through registers
+        return max(1, buffers)
+    return 2 * max(0, buffers) + 1
