@@ -1,0 +1,28 @@
+"""Which block holds which tokens, and the tensors that hold K and V."""
+
+from typing import TYPE_CHECKING, Any
+
+from pagedkv.cache.allocator import BlockAllocator
+from pagedkv.cache.tables import BlockTableManager, CacheStats, Extension, Lookup
+from pagedkv.errors import OutOfBlocksError
+
+if TYPE_CHECKING:
+    from pagedkv.cache.storage import KVCache
+
+__all__ = [
+    "BlockAllocator",
+    "BlockTableManager",
+    "CacheStats",
+    "Extension",
+    "KVCache",
+    "Lookup",
+    "OutOfBlocksError",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "KVCache":  # the only name here that needs torch
+        from pagedkv.cache.storage import KVCache
+
+        return KVCache
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,101 @@
+"""What the scheduler remembers: a request has sequences, and a running sequence has an epoch."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Literal
+
+
+@dataclass(slots=True, eq=False)
+class Request:
+    """A prompt, and the rules that all its samples follow."""
+
+    prompt: array[int]
+    min_length: int
+    """A stop token ends only a sequence that it makes longer than this."""
+    max_length: int
+    """Like `min_length`, it counts the prompt and the output."""
+    stop_token_ids: frozenset[int]
+    n: int
+    priority: int
+    root_key: bytes
+    """Stands for the salt."""
+    reuse_prefix: bool
+    id: Hashable = None
+    unfinished: dict[int, Sequence] = field(default_factory=dict)
+    """By sample."""
+    unstarted: set[int] = field(default_factory=set)
+    """The unfinished samples that have never been admitted."""
+    counted: bool = False
+    """Whether the prompt is in the statistics yet."""
+
+
+@dataclass(slots=True, eq=False)
+class Sequence:
+    """One sample of a request. It outlives preemption, and holds only committed tokens."""
+
+    request: Request
+    sample: int
+    rank: tuple[int, int]
+    """(priority, order of arrival). Lower runs first and is preempted last."""
+    length: int
+    """The prompt and the output."""
+    output: list[int] = field(default_factory=list)
+    epoch: Epoch | None = None
+
+    @property
+    def finished(self) -> bool:
+        return self.sample not in self.request.unfinished
+
+    @property
+    def may_reuse(self) -> bool:
+        """Whether it may skip prompt tokens that are cached."""
+        return self.request.reuse_prefix or self.sample > 0 or bool(self.output)
+
+    def tokens(self, start: int, end: int) -> list[int]:
+        prompt = self.request.prompt
+        output = self.output[max(start - len(prompt), 0) : max(end - len(prompt), 0)]
+        return prompt[start:end].tolist() + output
+
+    def append(self, token_id: int) -> Literal["stop", "length"] | None:
+        """Add an output token, and say why it is the last, if it is."""
+        self.output.append(token_id)
+        self.length += 1
+        request = self.request
+        if token_id in request.stop_token_ids and self.length > request.min_length:
+            return "stop"
+        return "length" if self.length == request.max_length else None
+
+
+@dataclass(slots=True, eq=False)
+class Epoch:
+    """A sequence's stay in a row, from admission until it finishes or is preempted.
+
+    Steps refer to epochs. A result for one that is no longer its sequence's `epoch` is dropped,
+    which covers abort, preemption and a stop token that was seen a step late. The epoch is also
+    the `seq_id` in the block tables.
+
+        | num_committed | in flight | not scheduled yet
+                               num_scheduled
+    """
+
+    sequence: Sequence
+    row: int
+    num_admitted: int
+    """The tokens it came in with. They are computed in chunks, and later ones one at a time."""
+    num_to_compute: int
+    """Where `num_scheduled` stops. The last token of a sequence needs no K and V."""
+    num_reserved: int
+    """The slots in its blocks."""
+    num_scheduled: int = 0
+    num_committed: int = 0
+    """As the block tables know it: while decoding it advances a block at a time."""
+    blocks: list[int] = field(default_factory=list)
+    """Only ever appended to, so a step can read it at any later time."""
+
+    @property
+    def num_behind(self) -> int:
+        """How many of the tokens it came in with are not scheduled yet."""
+        return self.num_admitted - self.num_scheduled

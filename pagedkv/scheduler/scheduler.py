@@ -1,0 +1,311 @@
+"""Continuous batching: requests go in, steps come out, and sampled tokens come back."""
+
+import itertools
+from collections import deque
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from pagedkv.cache import BlockTableManager
+from pagedkv.cache.checks import as_ids, as_integer, check_hashable
+from pagedkv.cache.prefix import Salt, root_key
+from pagedkv.errors import InvalidArgumentError, OutOfBlocksError
+from pagedkv.scheduler.batch import Batch
+from pagedkv.scheduler.draft import Draft
+from pagedkv.scheduler.request import Request, Sequence
+from pagedkv.scheduler.step import Step, Update
+
+MAX_SAMPLES = 2**16
+
+
+@dataclass(frozen=True, slots=True)
+class SchedulerStats:
+    """The sequences now (a request has `n`), and counts since the scheduler was made."""
+
+    num_running: int
+    num_waiting: int
+    num_preemptions: int
+    num_prompt_tokens: int
+    """Of the requests admitted so far, each counted once."""
+    num_cached_tokens: int
+    """Those of them that the prefix cache supplied."""
+    num_generated_tokens: int
+
+
+class Scheduler:
+    """Decides which tokens of which requests run in each step. It takes `tables` for its own.
+
+    Scheduling needs only counts, so a step can be scheduled while earlier ones still run::
+
+        host     schedule 1 | schedule 2 | commit 1 | schedule 3 | commit 2 | ...
+        device              | run 1            | run 2                 | run 3 ...
+
+    Committing each step before scheduling the next gives the same tokens. A call that raises
+    `InvalidArgumentError` has changed nothing. Not thread-safe.
+    """
+
+    def __init__(
+        self,
+        tables: BlockTableManager,
+        *,
+        max_num_seqs: int,
+        max_num_batched_tokens: int,
+        max_model_len: int,
+    ) -> None:
+        if not isinstance(tables, BlockTableManager):
+            raise InvalidArgumentError(f"tables must be a BlockTableManager, not {tables!r}")
+        self.tables = tables
+        self.max_num_seqs = as_integer("max_num_seqs", max_num_seqs, low=1)
+        self.max_num_batched_tokens = as_integer(
+            "max_num_batched_tokens", max_num_batched_tokens, low=1
+        )
+        self.max_model_len = as_integer("max_model_len", max_model_len, low=2)
+        self._requests: dict[Hashable, Request] = {}
+        self._batch = self._new_batch()
+        self._in_flight: deque[Step] = deque()
+        self._committing: Step | None = None
+        self._arrivals = itertools.count()
+        self._num_sequences = 0
+        self._num_prompt_tokens = self._num_cached_tokens = self._num_generated_tokens = 0
+
+    def __contains__(self, request_id: Hashable) -> bool:
+        """Whether some sample of the request is unfinished."""
+        return request_id in self._requests
+
+    def has_unfinished_requests(self) -> bool:
+        return bool(self._requests)
+
+    def add(
+        self,
+        request_id: Hashable,
+        token_ids: Iterable[int],
+        *,
+        max_tokens: int | None,
+        min_tokens: int = 0,
+        stop_token_ids: Iterable[int] = (),
+        n: int = 1,
+        priority: int = 0,
+        salt: Salt = None,
+        reuse_prefix: bool = True,
+    ) -> None:
+        """Queue a request.
+
+        Args:
+            request_id: Any hashable that no unfinished request has.
+            token_ids: The prompt. It must fit the pool and be shorter than `max_model_len`.
+            max_tokens: The most tokens to generate. `max_model_len` and the pool also limit that.
+            min_tokens: Stop tokens do not count among the first so many tokens.
+            stop_token_ids: Tokens that end a sample. The one that does is part of its output.
+            n: How many samples to draw. They share the prompt's blocks.
+            priority: Lower runs first.
+            salt: Only requests with equal salt share cached blocks.
+            reuse_prefix: If false, sample 0 computes every prompt token, as prompt logprobs need.
+        """
+        check_hashable("request_id", request_id)
+        if request_id in self._requests:
+            raise InvalidArgumentError(f"request_id {request_id!r} is already in use")
+        request = self._new_request(
+            token_ids,
+            max_tokens=max_tokens,
+            min_tokens=min_tokens,
+            stop_token_ids=stop_token_ids,
+            n=n,
+            priority=priority,
+            salt=salt,
+            reuse_prefix=reuse_prefix,
+        )
+        request.id = request_id
+        for sample in range(request.n):
+            rank = (request.priority, next(self._arrivals))
+            request.unfinished[sample] = Sequence(request, sample, rank, len(request.prompt))
+        self._requests[request_id] = request
+        self._enqueue(request)
+
+    def validate(self, token_ids: Iterable[int], **options: Any) -> None:
+        """Raise what `add` would raise for this prompt and these keywords, and change nothing."""
+        self._new_request(token_ids, **options)
+
+    def schedule(self) -> Step | None:
+        """The next step, or `None` if there are no requests or all wait for a step in flight."""
+        draft = Draft(self.max_num_batched_tokens)
+        self._batch.fill(draft)
+        step = draft.finish(self.tables.block_size)
+        if step is not None:
+            self._in_flight.append(step)
+            self._count_prompts(step)
+        elif self._requests and not self._in_flight:
+            raise OutOfBlocksError("no request can run: sequences from elsewhere fill the tables")
+        return step
+
+    def commit(self, step: Step, tokens: Iterable[int]) -> list[Update]:
+        """Take the tokens that the oldest step in flight sampled, one per sampling entry.
+
+        Tokens are dropped for sequences that finished or were preempted after `step` was scheduled.
+        """
+        if not self._in_flight or step is not self._in_flight[0]:
+            raise InvalidArgumentError("step is not the oldest step in flight")
+        sampled = as_ids("tokens", tokens)
+        if len(sampled) != step.num_samples:
+            raise InvalidArgumentError(
+                f"tokens has {len(sampled)} entries, but the step samples {step.num_samples}"
+            )
+        self._committing = self._in_flight.popleft()
+        for entry in range(step.num_samples, len(step.rows)):
+            epoch = step._epochs[entry]
+            if epoch.sequence.epoch is epoch:
+                self._batch.commit(epoch, step.start_positions[entry] + step.query_lens[entry])
+        updates = self._append_tokens(step, sampled)
+        self._num_generated_tokens += len(updates)
+        self._committing = None
+        return updates
+
+    def finish(self, request_id: Hashable, *, sample: int = 0) -> None:
+        """End one sample now, as for a stop string. Does nothing if it has ended."""
+        check_hashable("request_id", request_id)
+        request = self._requests.get(request_id)
+        if request is not None:
+            sample = as_integer("sample", sample, high=request.n - 1)
+            if sample in request.unfinished:
+                self._finish(request.unfinished[sample])
+
+    def abort(self, request_id: Hashable) -> None:
+        """End all of a request now. Does nothing if there is no such request."""
+        check_hashable("request_id", request_id)
+        request = self._requests.get(request_id)
+        if request is not None:
+            for sequence in list(request.unfinished.values()):
+                self._finish(sequence)
+
+    def recover(self) -> list[Hashable]:
+        """Start over after a step failed, or after any call here was interrupted.
+
+        Steps in flight are forgotten, every block is freed, and the prefix cache is emptied.
+        Requests are queued again with their committed tokens. The exception is those in a step
+        whose `commit` was cut short, since the caller may have missed a token of theirs: they are
+        dropped, and their ids returned.
+        """
+        lost = dict.fromkeys(self._requests_being_committed())
+        self._requests = {
+            request_id: request
+            for request_id, request in self._requests.items()
+            if request.unfinished and request not in lost
+        }
+        self._in_flight.clear()
+        self.tables.reset()
+        num_preemptions = self._batch.num_preemptions
+        self._batch = self._new_batch()
+        self._batch.num_preemptions = num_preemptions
+        self._num_sequences = 0
+        for request in self._requests.values():
+            self._enqueue(request)
+        self._committing = None
+        return [request.id for request in lost]
+
+    def stats(self) -> SchedulerStats:
+        num_running = len(self._batch.running)
+        return SchedulerStats(
+            num_running=num_running,
+            num_waiting=self._num_sequences - num_running,
+            num_preemptions=self._batch.num_preemptions,
+            num_prompt_tokens=self._num_prompt_tokens,
+            num_cached_tokens=self._num_cached_tokens,
+            num_generated_tokens=self._num_generated_tokens,
+        )
+
+    def _new_batch(self) -> Batch:
+        # With no more rows than tokens, every running sequence can decode in every step.
+        return Batch(self.tables, min(self.max_num_seqs, self.max_num_batched_tokens))
+
+    def _new_request(
+        self,
+        token_ids: Iterable[int],
+        *,
+        max_tokens: int | None,
+        min_tokens: int = 0,
+        stop_token_ids: Iterable[int] = (),
+        n: int = 1,
+        priority: int = 0,
+        salt: Salt = None,
+        reuse_prefix: bool = True,
+    ) -> Request:
+        prompt = as_ids("token_ids", token_ids)
+        max_length = self._max_length(len(prompt))
+        if max_tokens is not None:
+            max_tokens = as_integer("max_tokens", max_tokens, low=1)
+            max_length = min(max_length, len(prompt) + max_tokens)
+        return Request(
+            prompt=prompt,
+            min_length=len(prompt) + as_integer("min_tokens", min_tokens, high=max_tokens),
+            max_length=max_length,
+            stop_token_ids=frozenset(as_ids("stop_token_ids", stop_token_ids)),
+            n=as_integer("n", n, low=1, high=MAX_SAMPLES),
+            priority=as_integer("priority", priority, low=None),
+            root_key=root_key(salt),
+            reuse_prefix=reuse_prefix,
+        )
+
+    def _max_length(self, num_prompt_tokens: int) -> int:
+        """How long a sequence can get. Raises if the prompt leaves no room for a token."""
+        num_slots = self.tables.num_blocks * self.tables.block_size
+        if not num_prompt_tokens:
+            raise InvalidArgumentError("token_ids: the prompt is empty")
+        if num_prompt_tokens >= self.max_model_len:
+            raise InvalidArgumentError(
+                f"token_ids: the prompt has {num_prompt_tokens} tokens, which leaves no room for "
+                f"output within max_model_len={self.max_model_len}"
+            )
+        if num_prompt_tokens > num_slots:
+            raise InvalidArgumentError(
+                f"token_ids: the prompt has {num_prompt_tokens} tokens, but the whole KV cache "
+                f"holds {num_slots} (num_blocks={self.tables.num_blocks})"
+            )
+        return min(self.max_model_len, num_slots + 1)  # the last token needs no slot
+
+    def _enqueue(self, request: Request) -> None:
+        for sample, sequence in request.unfinished.items():
+            sequence.epoch = None
+            if not sequence.output:
+                request.unstarted.add(sample)
+            self._batch.waiting.push(sequence)
+        request.unstarted.intersection_update(request.unfinished)
+        self._num_sequences += len(request.unfinished)
+
+    def _count_prompts(self, step: Step) -> None:
+        for admission in step.admissions:
+            request = self._requests[admission.request_id]
+            if not request.counted:
+                request.counted = True
+                self._num_prompt_tokens += admission.num_prompt_tokens
+                self._num_cached_tokens += admission.num_cached_tokens
+
+    def _append_tokens(self, step: Step, tokens: Iterable[int]) -> list[Update]:
+        updates = []
+        block_size = self.tables.block_size
+        for entry, (token_id, epoch) in enumerate(zip(tokens, step._epochs, strict=False)):
+            sequence = epoch.sequence
+            if sequence.epoch is not epoch:
+                continue
+            # Everything before the new token is written now. The new token is not.
+            if sequence.length % block_size == 0 or sequence.length == epoch.num_admitted:
+                self._batch.commit(epoch, sequence.length)
+            reason = sequence.append(token_id)
+            updates.append(Update(sequence.request.id, sequence.sample, token_id, reason, entry))
+            if reason is not None:
+                self._finish(sequence)
+        return updates
+
+    def _finish(self, sequence: Sequence) -> None:
+        request = sequence.request
+        del request.unfinished[sequence.sample]
+        if not request.unfinished:
+            del self._requests[request.id]
+        self._num_sequences -= 1
+        self._batch.remove(sequence)
+
+    def _requests_being_committed(self) -> list[Request]:
+        step = self._committing
+        if step is None:
+            return []
+        requests = [epoch.sequence.request for epoch in step._epochs[: step.num_samples]]
+        # An aborted request's id may belong to a new request by now.
+        return [item for item in requests if self._requests.get(item.id, item) is item]
