@@ -4,12 +4,14 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from pagedkv.engine.model.settings import Settings
 from pagedkv.errors import CheckpointError
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
@@ -19,7 +21,7 @@ SMALL_FILES = (
     WEIGHTS_INDEX,
     *VOCABULARIES,
     "merges.txt",
-    "tokenizer_config.json",
+    TOKENIZER_CONFIG,
     "special_tokens_map.json",
     "added_tokens.json",
     "*.jinja",
@@ -30,11 +32,12 @@ class Checkpoint:
     """A folder of files. A hub model's weights are fetched last, once its config is accepted."""
 
     def __init__(self, name: str, revision: str | None, *, argument: str = "model") -> None:
-        self._name, self._argument = name, argument
-        self._is_local = _is_folder(name, argument)
-        self.folder = Path(os.path.expanduser(name))
-        if not self._is_local:
-            self.folder = self._download(SMALL_FILES, revision)
+        self.name, self._argument = os.path.expanduser(name), argument
+        self.folder = Path(self.name)
+        self.commit: str | None = None  # only for a hub model
+        if not _is_folder(self.name, argument):
+            self.folder = self._download(SMALL_FILES, revision, show_progress=False)
+            self.commit = self.folder.name
 
     def config(self) -> Settings:
         return Settings.read(self.folder / CONFIG)
@@ -46,15 +49,19 @@ class Checkpoint:
     def has_tokenizer(self) -> bool:
         return any((self.folder / name).exists() for name in VOCABULARIES)
 
+    def tokenizer_class(self) -> str:
+        path = self.folder / TOKENIZER_CONFIG
+        return str(Settings.read(path).get("tokenizer_class", "")) if path.exists() else ""
+
     def weight_files(self) -> list[Path]:
         # A model that was saved whole over a sharded one leaves the old index behind.
         sharded = (self.folder / WEIGHTS_INDEX).exists() and not (self.folder / WEIGHTS).exists()
         names = self._shard_names() if sharded else [WEIGHTS]
-        if not self._is_local and not all((self.folder / name).exists() for name in names):
-            self._download(names, self.folder.name)  # the folder is named after its commit
+        if self.commit and not all((self.folder / name).exists() for name in names):
+            self._download(names, self.commit, show_progress=True)
         if not sharded and not (self.folder / WEIGHTS).exists():
             raise CheckpointError(
-                f"the model {self._name!r} has neither {WEIGHTS} nor {WEIGHTS_INDEX}; "
+                f"the model {self.name!r} has neither {WEIGHTS} nor {WEIGHTS_INDEX}; "
                 "other weight formats are not supported"
             )
         return [self.folder / name for name in names]
@@ -68,17 +75,26 @@ class Checkpoint:
                 raise weight_map.wrong(weight, "the name of a file in the same folder")
         return sorted(set(weight_map.values.values()))
 
-    def _download(self, patterns: Sequence[str], revision: str | None) -> Path:
+    def _download(self, patterns: Sequence[str], revision: str | None, show_progress: bool) -> Path:
         from huggingface_hub import snapshot_download
+        from tqdm.auto import tqdm
+
+        class Silent(tqdm):
+            def __init__(self, *args: Any, **options: Any) -> None:
+                super().__init__(*args, **options | {"disable": True})
 
         try:
-            return Path(
-                snapshot_download(self._name, revision=revision, allow_patterns=list(patterns))
+            folder = snapshot_download(
+                self.name,
+                revision=revision,
+                allow_patterns=list(patterns),
+                tqdm_class=None if show_progress else Silent,
             )
+            return Path(folder)
         except Exception as error:  # the hub's errors, its HTTP client's and the disk's
             at = f" at revision {revision!r}" if revision else ""
             raise CheckpointError(
-                f"the {self._argument} {self._name!r} is not a folder, and could not be fetched "
+                f"the {self._argument} {self.name!r} is not a folder, and could not be fetched "
                 f"from the hub{at}: {describe(error)}"
             ) from error
 
@@ -91,10 +107,9 @@ def describe(error: Exception) -> str:
 
 def _is_folder(name: str, argument: str) -> bool:
     """True for a folder, false for what may be a hub name, and an error for anything else."""
-    path = os.path.expanduser(name)
-    if os.path.isdir(path):
+    if os.path.isdir(name):
         return True
-    if os.path.exists(path):
+    if os.path.exists(name):
         raise CheckpointError(f"the {argument} {name!r} is a file; give the folder that holds it")
     if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name):
         raise CheckpointError(f"the {argument} {name!r} is neither a folder nor a hub name")

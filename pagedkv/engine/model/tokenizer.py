@@ -7,6 +7,15 @@ from pagedkv.engine.model import toy
 from pagedkv.engine.model.checkpoint import VOCABULARIES, Checkpoint, describe
 from pagedkv.errors import CheckpointError, InvalidArgumentError
 
+# Classes in tokenizer_config.json that need no AutoTokenizer, which takes seconds more to import.
+_PLAIN_CLASSES = {
+    "": "PreTrainedTokenizerFast",
+    "PreTrainedTokenizer": "PreTrainedTokenizerFast",
+    "TokenizersBackend": "PreTrainedTokenizerFast",
+    "GPT2Tokenizer": "GPT2Tokenizer",
+    "Qwen2Tokenizer": "Qwen2Tokenizer",
+}
+
 
 def resolve_tokenizer(tokenizer: Any) -> Any:
     """The tokenizer that a user named, or gave as an object."""
@@ -26,10 +35,17 @@ def resolve_tokenizer(tokenizer: Any) -> Any:
 
 
 def read_tokenizer(checkpoint: Checkpoint) -> Any:
-    from transformers import AutoTokenizer
+    import transformers
 
+    class_name = checkpoint.tokenizer_class().removesuffix("Fast")
     try:
-        return AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
+        if class_name in _PLAIN_CLASSES and (checkpoint.folder / "tokenizer.json").exists():
+            tokenizer_class = getattr(transformers, _PLAIN_CLASSES[class_name])
+            return tokenizer_class.from_pretrained(checkpoint.folder)
+        # By name, since AutoTokenizer knows which hub models name the wrong class.
+        return transformers.AutoTokenizer.from_pretrained(
+            checkpoint.name, revision=checkpoint.commit, trust_remote_code=False
+        )
     except Exception as error:  # tokenizers reports a damaged file as a bare Exception
         raise CheckpointError(
             f"the tokenizer in {checkpoint.folder} cannot be loaded: {describe(error)}"

@@ -125,7 +125,7 @@ def _check(parts: Mapping[str, Tensor], files: Mapping[str, Any], folder: Path) 
         stored = files[name].get_slice(name)
         if stored.get_dtype() not in FLOAT_FORMATS:
             raise CheckpointError(
-                f"the weight {name} is {stored.get_dtype()}, but quantised weights are not supported"
+                f"the weight {name} is {stored.get_dtype()}, but only float weights are supported"
             )
         if stored.get_shape() != list(part.shape):
             raise CheckpointError(
