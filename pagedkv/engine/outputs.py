@@ -167,13 +167,16 @@ class _Completion:
         self.finish_reason: str | None = None
         self._stop_reason: int | str | None = None
         self._params = params
-        self._num_tokens = 0
+        self._num_text_tokens = 0  # all but an ending token
         self._text = ""
         self._token_ids: list[int] = []
         self._logprobs: list[dict[int, Logprob]] = []
         self._cumulative_logprob = 0.0
         self._detokenizer = vocabulary and Detokenizer(
             vocabulary, prompt_token_ids, skip_special_tokens=params.skip_special_tokens
+        )
+        self._is_streamed = (
+            bool(params.stop) or params.output_kind is not RequestOutputKind.FINAL_ONLY
         )
         self._stops = (
             StopStrings(params.stop, include=params.include_stop_str_in_output)
@@ -184,23 +187,25 @@ class _Completion:
     def append(
         self, token_id: int, finish_reason: str | None, logprobs: dict[int, Logprob] | None
     ) -> None:
-        self._num_tokens += 1
         self._token_ids.append(token_id)
         if logprobs is not None:
             self._logprobs.append(logprobs)
             self._cumulative_logprob += logprobs[token_id].logprob
-        is_ending = finish_reason == "stop"
-        if is_ending and token_id in (self._params.stop_token_ids or ()):
+        if finish_reason == "stop" and token_id in (self._params.stop_token_ids or ()):
             self._stop_reason = token_id
-        if self._detokenizer and (not is_ending or self._params.include_stop_str_in_output):
-            self._add_text(self._detokenizer.add(token_id))
+        if finish_reason != "stop" or self._params.include_stop_str_in_output:
+            self._num_text_tokens += 1
+            if self._is_streamed and self._detokenizer:
+                self._add_text(self._detokenizer.add(token_id))
         if finish_reason is not None and self.finish_reason is None:
             self.finish(finish_reason)
 
     def finish(self, finish_reason: str) -> None:
         self.finish_reason = finish_reason
-        if self._detokenizer:
+        if self._detokenizer and self._is_streamed:
             self._add_text(self._detokenizer.flush())
+        elif self._detokenizer:
+            self._text = self._detokenizer.decode_all(self._token_ids[: self._num_text_tokens])
         if self._stops:
             self._text += self._stops.flush()
 
@@ -225,7 +230,7 @@ class _Completion:
 
     def _add_text(self, piece: str) -> None:
         if self._stops:
-            piece = self._stops.add(piece, may_stop=self._num_tokens > self._params.min_tokens)
+            piece = self._stops.add(piece, may_stop=self._num_text_tokens > self._params.min_tokens)
             if self._stops.matched is not None:
                 self.finish_reason, self._stop_reason = "stop", self._stops.matched
         self._text += piece

@@ -37,6 +37,7 @@ BIAS_SHIFT = 2
 NUM_BIAS_SLOTS = MAX_LOGIT_BIASES + 1
 COUNT_SHIFT = 12
 COUNT_MASK = 2**20 - 1
+COUNT_ONE = 1 << COUNT_SHIFT
 
 TILE = 2048  # tokens; part of the definition of the noise, so not a setting to tune per card
 LARGEST_LOGIT = 1e30  # stands in for +inf, so that subtracting the maximum gives no NaN

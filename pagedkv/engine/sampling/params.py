@@ -171,7 +171,8 @@ def _flag(name: str, value: object) -> None:
 def _list(name: str, values: Iterable[Any] | None, limit: int) -> list[Any]:
     if values is None:
         return []
-    if not isinstance(values, Collection) or isinstance(values, str | bytes | Mapping):
+    is_scalar = isinstance(values, str | bytes) or getattr(values, "ndim", None) == 0
+    if is_scalar or not isinstance(values, Collection) or isinstance(values, Mapping):
         _refuse(name, "a list", values)
     if len(values) > limit:
         raise InvalidArgumentError(f"{name} may have at most {limit} entries, got {len(values)}")

@@ -33,7 +33,7 @@ class TorchSampler:
 
         self._tables.settings[rows, Column.POSITION] += 1
         if adjusted:
-            self._tables.marks[rows[adjusted], chosen[adjusted]] += 1 << layout.COUNT_SHIFT
+            self._tables.marks[rows[adjusted], chosen[adjusted]] += layout.COUNT_ONE
         tokens[lines] = chosen
         return tokens
 

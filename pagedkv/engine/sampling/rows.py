@@ -82,7 +82,7 @@ class RowTables:
         if _has_penalty(setup.params):
             token_ids = np.array(setup.token_ids, np.int64)
             marks[token_ids[: setup.num_prompt_tokens]] = layout.IN_PROMPT
-            np.add.at(marks, token_ids[setup.num_prompt_tokens :], 1 << layout.COUNT_SHIFT)
+            np.add.at(marks, token_ids[setup.num_prompt_tokens :], layout.COUNT_ONE)
         marks[[token for token in setup.ending_token_ids if token < self.vocab_size]] |= layout.ENDS
         marks[list(biases)] |= np.arange(1, len(biases) + 1, dtype=np.int32) << layout.BIAS_SHIFT
         marked = np.flatnonzero(marks != 0)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tokenizers import Tokenizer
-from tokenizers.decoders import DecodeStream
+from tokenizers.decoders import ByteLevel, DecodeStream
 
 from pagedkv.errors import InvalidArgumentError
 
@@ -28,6 +28,7 @@ class Vocabulary:
         self.tokenizer = backend
         added = backend.get_added_tokens_decoder()
         self.special_ids = frozenset(token_id for token_id in added if added[token_id].special)
+        self.is_byte_level = isinstance(backend.decoder, ByteLevel)
         self._texts: dict[int, str] = {}
 
     def decode(self, token_ids: list[int]) -> str:
@@ -78,6 +79,15 @@ class Detokenizer:
             return self._release_broken()
         return ""
 
+    def decode_all(self, token_ids: Sequence[int]) -> str:
+        """In place of `add` for each token and then `flush`: the same text, but faster."""
+        kept = [token_id for token_id in token_ids if token_id not in self._skipped]
+        text = self._decode_next(kept)
+        # Other decoders spread the damage of a broken byte further when they see more at once.
+        if self._vocabulary.is_byte_level or REPLACEMENT not in text:
+            return text
+        return "".join(map(self.add, kept)) + self.flush()
+
     def flush(self) -> str:
         """The text that is held back. An unfinished character becomes U+FFFD."""
         if self._num_decoded == len(self._token_ids):
@@ -94,10 +104,7 @@ class Detokenizer:
 
     def _release(self, end: int) -> str:
         """Decode up to `end` without the stream, and start a new stream there."""
-        decode = self._vocabulary.decode
-        context, pending = self._context(), self._token_ids[self._num_decoded : end]
-        before, whole = decode(context), decode(context + pending)
-        text = whole[len(before) :] if whole.startswith(before) else decode(pending)
+        text = self._decode_next(self._token_ids[self._num_decoded : end])
         self._num_decoded = end
         self._stream = DecodeStream(self._context())
         if rest := self._token_ids[end:]:
@@ -106,6 +113,11 @@ class Detokenizer:
                 self._num_decoded = len(self._token_ids)
                 text += piece
         return text
+
+    def _decode_next(self, token_ids: list[int]) -> str:
+        decode, context = self._vocabulary.decode, self._context()
+        before, whole = decode(context), decode(context + token_ids)
+        return whole[len(before) :] if whole.startswith(before) else decode(token_ids)
 
     def _context(self) -> list[int]:
         """The fewest decoded tokens that end the text in whole characters, if any do."""

@@ -1,0 +1,59 @@
+"""Launch the sampling kernels."""
+
+import torch
+import triton
+
+from pagedkv.attention import runtime
+from pagedkv.engine.sampling import kernels, layout
+from pagedkv.engine.sampling.rows import RowTables
+
+SUMMARY_WARPS = 4
+CHOICE_WARPS = 8
+CHOICE_BLOCK = 4096
+
+
+class KernelSampler:
+    """Owns the scratch space, which never moves, so that captured graphs stay valid."""
+
+    def __init__(self, tables: RowTables) -> None:
+        self._tables = tables
+        self._num_tiles = triton.cdiv(tables.vocab_size, layout.TILE)
+        shape = (len(tables.settings), self._num_tiles, 2)
+        self._summaries = torch.empty(shape, dtype=torch.float32, device=tables.device)
+        self._candidate_scores = torch.empty_like(tables.marks, dtype=torch.float32)
+        self._candidate_ids = torch.empty_like(tables.marks)
+
+    def __call__(self, logits: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+        tables, device, batch = self._tables, logits.device, len(rows)
+        if logits.stride(1) != 1:
+            logits = logits.contiguous()
+        tokens = torch.empty(batch, dtype=torch.int64, device=device)
+        state = (tables.settings, tables.marks, tables.biases, self._summaries)
+        arguments = (logits, logits.stride(0), rows.contiguous(), *state)
+        constants = {
+            "VOCAB": tables.vocab_size,
+            "PDL": runtime.hardware(device).has_pdl,
+            "enable_fp_fusion": False,  # both kernels must round a penalised logit alike
+        }
+        runtime.launch(
+            kernels.summarise_tiles,
+            (self._num_tiles, batch),
+            device,
+            *arguments,
+            num_warps=SUMMARY_WARPS,
+            **constants,
+        )
+        runtime.launch(
+            kernels.choose_tokens,
+            (batch,),
+            device,
+            *arguments,
+            self._candidate_scores,
+            self._candidate_ids,
+            tokens,
+            TILES=triton.next_power_of_2(self._num_tiles),
+            BLOCK=min(CHOICE_BLOCK, triton.next_power_of_2(tables.vocab_size)),
+            num_warps=CHOICE_WARPS,
+            **constants,
+        )
+        return tokens
