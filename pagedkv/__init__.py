@@ -1,3 +1,44 @@
 """A paged KV cache, Triton attention kernels and a continuous-batching engine."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from pagedkv.errors import PagedKVError
+
+if TYPE_CHECKING:
+    from pagedkv.engine.llm import LLM
+    from pagedkv.engine.llm_engine import LLMEngine
+    from pagedkv.engine.outputs import CompletionOutput, RequestOutput
+    from pagedkv.engine.sampling import RequestOutputKind, SamplingParams
+
 __version__ = "0.1.0"
+
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "LLMEngine",
+    "PagedKVError",
+    "RequestOutput",
+    "RequestOutputKind",
+    "SamplingParams",
+]
+
+# Imported on first use, so that the cache and the scheduler load without torch.
+_MODULES = {
+    "LLM": "pagedkv.engine.llm",
+    "CompletionOutput": "pagedkv.engine.outputs",
+    "LLMEngine": "pagedkv.engine.llm_engine",
+    "RequestOutput": "pagedkv.engine.outputs",
+    "RequestOutputKind": "pagedkv.engine.sampling",
+    "SamplingParams": "pagedkv.engine.sampling",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_MODULES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -3,6 +3,7 @@
 __all__ = [
     "BackendError",
     "CheckpointError",
+    "EngineStoppedError",
     "InvalidArgumentError",
     "InvariantError",
     "OutOfBlocksError",
@@ -20,6 +21,10 @@ class InvalidArgumentError(PagedKVError, ValueError):
 
 class OutOfBlocksError(PagedKVError):
     """The pool has too few free blocks. The call has changed nothing."""
+
+
+class EngineStoppedError(PagedKVError):
+    """The engine has been shut down, or has failed, and takes no more work."""
 
 
 class InvariantError(PagedKVError):

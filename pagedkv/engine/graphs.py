@@ -1,0 +1,83 @@
+"""CUDA graphs for a fixed set of batch shapes, to which every step is padded."""
+
+import bisect
+import types
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor
+
+from pagedkv.engine.options import Limits
+from pagedkv.engine.rows import Shape
+from pagedkv.scheduler import Step
+
+Forward = Callable[[Shape], tuple[Tensor, ...]]
+
+
+class Buckets:
+    """The shapes that steps are padded to."""
+
+    def __init__(self, limits: Limits) -> None:
+        num_seqs, budget = limits.max_num_seqs, limits.max_num_batched_tokens
+        decode_sizes = _sizes(num_seqs, first=1, min_gap=16, per_doubling=8)
+        mixed_sizes = _sizes(budget, first=32, min_gap=32, per_doubling=4)
+        self._decode = [Shape(size, size, is_decode=True) for size in decode_sizes]
+        self._mixed = [Shape(size, min(size, num_seqs), is_decode=False) for size in mixed_sizes]
+
+    def fit(self, step: Step) -> Shape:
+        shapes = self._decode if step.num_decodes == len(step.rows) else self._mixed
+        return shapes[bisect.bisect_left(shapes, (step.num_tokens,))]
+
+    def largest_first(self) -> list[Shape]:
+        """In this order, each graph fits into the memory of those before it."""
+        return sorted(self._mixed + self._decode, reverse=True)
+
+
+class Graphs:
+    """`forward`, captured once for each shape on the current stream.
+
+    All graphs share one pool of memory, so the results of a replay last only until the next.
+    """
+
+    def __init__(self, forward: Forward, shapes: Iterable[Shape]) -> None:
+        pool = torch.cuda.graph_pool_handle()
+        self._graphs: dict[Shape, tuple[torch.cuda.CUDAGraph, tuple[Tensor, ...]]] = {}
+        for shape in shapes:
+            forward(shape)  # compiles, and allocates whatever outlives the call
+            graph = torch.cuda.CUDAGraph()
+            # torch.cuda.graph() would sync and empty the allocator's cache for every graph.
+            graph.capture_begin(pool, capture_error_mode="thread_local")
+            try:
+                results = tuple(map(_borrow, forward(shape)))
+            finally:
+                graph.capture_end()
+            self._graphs[shape] = graph, results
+
+    def replay(self, shape: Shape) -> tuple[Tensor, ...]:
+        graph, results = self._graphs[shape]
+        graph.replay()
+        return results
+
+
+def _sizes(largest: int, *, first: int, min_gap: int, per_doubling: int) -> list[int]:
+    """Doubling up to `min_gap`, and from there on `per_doubling` even gaps at most."""
+    sizes, size = [], first
+    while size < largest:
+        sizes.append(size)
+        power_of_two = 1 << (size.bit_length() - 1)
+        size += max(min(size, min_gap), power_of_two // per_doubling)
+    return [*sizes, largest]
+
+
+def _borrow(tensor: Tensor) -> Tensor:
+    """A view that does not own its memory, so that the pool can give it to other graphs too."""
+    tensor = tensor.contiguous()
+    memory = types.SimpleNamespace(
+        __cuda_array_interface__={
+            "data": (tensor.data_ptr(), False),
+            "shape": (tensor.nbytes,),
+            "typestr": "|u1",
+            "version": 2,
+        }
+    )
+    return torch.as_tensor(memory, device=tensor.device).view(tensor.dtype).view(tensor.shape)

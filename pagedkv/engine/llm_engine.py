@@ -1,0 +1,296 @@
+"""The loop that joins the scheduler and the runner.
+
+On a GPU two steps are in flight, so the host's work hides behind the device's::
+
+    device  | run 1            | run 2            | run 3            |
+    host    launch 1, 2 .......| read 1, launch 3 | read 2, launch 4 |
+                               `-- step() returns the outputs of 1
+"""
+
+import collections
+import random
+import reprlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, cast
+
+import torch
+
+from pagedkv.attention import backends
+from pagedkv.cache import BlockTableManager
+from pagedkv.engine.model import load_model
+from pagedkv.engine.options import EngineOptions, Limits
+from pagedkv.engine.outputs import RequestOutput, RequestState
+from pagedkv.engine.pool import allocated_bytes, choose_num_blocks
+from pagedkv.engine.prompts import PromptReader, PromptType
+from pagedkv.engine.request import Request
+from pagedkv.engine.runner import LaunchedStep, Runner
+from pagedkv.engine.sampling.params import SamplingParams, checked_params, ending_token_ids
+from pagedkv.engine.text.detokenizer import Vocabulary
+from pagedkv.errors import EngineStoppedError, InvalidArgumentError
+from pagedkv.scheduler import Scheduler, Step
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineStats:
+    """The engine's state now, and its totals since it started."""
+
+    block_size: int
+    num_blocks: int
+    num_free_blocks: int  # cached blocks that no request holds count as free
+    num_running: int
+    num_waiting: int
+    num_preemptions: int
+    num_prompt_tokens: int
+    num_cached_tokens: int  # the prompt tokens that were found in the prefix cache
+    num_generated_tokens: int
+
+
+class LLMEngine:
+    """Continuous batching, one `step()` at a time. docs/engine.md lists the options.
+
+    One thread at a time may use it. `make_request` and `chat_prompt` are the exceptions: they
+    change nothing, so that other threads can tokenise while a step runs.
+    """
+
+    def __init__(self, model: Any, **options: Any) -> None:
+        settings = EngineOptions.parse(options)
+        others_bytes = allocated_bytes()
+        loaded = load_model(
+            model,
+            tokenizer=settings.tokenizer,
+            revision=settings.revision,
+            device=settings.device,
+            dtype=settings.dtype,
+            load_format=settings.load_format,
+            seed=settings.seed,
+        )
+        self._device = loaded.device
+        self._vocab_size = loaded.model.vocab_size
+        self._eos_token_ids = loaded.eos_token_ids
+        self._tokenizer = loaded.tokenizer
+        self._vocabulary = None if loaded.tokenizer is None else Vocabulary(loaded.tokenizer)
+        self._max_logprobs = settings.max_logprobs
+        if self._max_logprobs == -1:
+            self._max_logprobs = self._vocab_size
+        self._limits = limits = Limits.choose(settings, loaded.device, loaded.model.max_model_len)
+        self._prompts = PromptReader(
+            loaded.tokenizer, vocab_size=self._vocab_size, max_model_len=limits.max_model_len
+        )
+
+        runner = Runner(
+            loaded,
+            limits,
+            backend=backends.resolve(settings.attention_backend, loaded.device),
+            kv_dtype=settings.kv_dtype(loaded.dtype),
+        )
+        used_bytes = max(0, allocated_bytes() - others_bytes)
+        num_blocks = choose_num_blocks(runner, loaded, settings, limits, used_bytes)
+        runner.start(num_blocks, use_graphs=not settings.enforce_eager)
+        self._runner: Runner | None = runner
+        self._tables = BlockTableManager(
+            num_blocks, block_size=limits.block_size, prefix_caching=settings.enable_prefix_caching
+        )
+        self._scheduler = Scheduler(
+            self._tables,
+            max_num_seqs=limits.max_num_seqs,
+            max_num_batched_tokens=limits.max_num_batched_tokens,
+            max_model_len=limits.max_model_len,
+        )
+
+        overlaps = settings.async_scheduling
+        if overlaps is None:
+            overlaps = loaded.device.type == "cuda"
+        self._max_in_flight = 2 if overlaps else 1
+        self._in_flight: collections.deque[LaunchedStep] = collections.deque()
+        self._seeds = random.Random(settings.seed)
+        self._requests: dict[str, Request] = {}  # until their last output is returned
+        self._changed: dict[Request, None] = {}  # those that may have an output, in order
+        self._committing: Step | None = None
+
+    @property
+    def max_model_len(self) -> int:
+        """The most tokens that a prompt and its output may have together."""
+        return self._limits.max_model_len
+
+    def get_tokenizer(self) -> Any:
+        """The transformers tokenizer, or `None` for a model that has none."""
+        return self._tokenizer
+
+    def chat_prompt(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> dict[str, Any]:
+        """The prompt that asks for the next message of a conversation."""
+        return self._prompts.from_chat(messages, chat_template_kwargs)
+
+    def add_request(
+        self, request_id: str, prompt: PromptType, params: SamplingParams, *, priority: int = 0
+    ) -> None:
+        """Queue a request. Lower priorities run first. A refused request changes nothing."""
+        self.submit(self.make_request(request_id, prompt, params, priority=priority))
+
+    def make_request(
+        self, request_id: str, prompt: PromptType, params: SamplingParams, *, priority: int = 0
+    ) -> Request:
+        """The first half of `add_request`: tokenise and check. Any thread may call it."""
+        _check_request_id(request_id)
+        params = checked_params(
+            params, vocab_size=self._vocab_size, max_logprobs=self._max_logprobs
+        )
+        checked = self._prompts.read(prompt)
+        state = RequestState(request_id, checked.text, checked.token_ids, params, self._vocabulary)
+        endings = ending_token_ids(params, self._eos_token_ids)
+        request = Request(request_id, checked, params, priority, endings, state)
+        self._scheduler.validate(checked.token_ids, **request.scheduler_options())
+        return request
+
+    def submit(self, request: Request) -> None:
+        """The second half of `add_request`. Each request can be submitted once."""
+        self._live_runner()
+        if not isinstance(request, Request) or request.was_submitted:
+            raise InvalidArgumentError("request must be a fresh result of make_request")
+        if request.request_id in self._requests:
+            raise InvalidArgumentError(
+                f"request_id {reprlib.repr(request.request_id)} belongs to an unfinished request"
+            )
+        request.was_submitted = True
+        seed = request.params.seed
+        request.seed = self._seeds.getrandbits(63) if seed is None else seed
+        try:
+            self._requests[request.request_id] = request
+            self._scheduler.add(request, request.prompt.token_ids, **request.scheduler_options())
+        except BaseException:
+            self._recover()
+            self.abort_request(request.request_id)
+            raise
+
+    def abort_request(self, request_ids: str | Iterable[str]) -> None:
+        """Drop requests at once, with no further output. Unknown ids are ignored."""
+        is_many = isinstance(request_ids, Iterable) and not isinstance(request_ids, str)
+        ids: Any = request_ids if is_many else [request_ids]
+        for request_id in [_check_request_id(request_id) for request_id in ids]:
+            if (request := self._requests.get(request_id)) is not None:
+                self._abort(request)
+
+    def has_unfinished_requests(self) -> bool:
+        return bool(self._requests)
+
+    def get_num_unfinished_requests(self) -> int:
+        return len(self._requests)
+
+    def step(self) -> list[RequestOutput]:
+        """Finish one forward pass and return the outputs that it gave, which may be none.
+
+        If it raises, Ctrl-C included, the engine stays usable. Requests go on from their last
+        token; any whose tokens were being recorded at that moment end with "abort".
+        """
+        runner = self._live_runner()
+        try:
+            while len(self._in_flight) < self._max_in_flight:
+                step = self._scheduler.schedule()
+                if step is None:
+                    break
+                self._note_cache_hits(step)
+                self._in_flight.append(runner.launch(step))
+            if self._in_flight:
+                self._commit(self._in_flight.popleft())
+            return self._take_outputs()
+        except BaseException:
+            self._recover()
+            raise
+
+    def reset_prefix_cache(self) -> None:
+        """Forget every cached prefix. Running requests keep their blocks."""
+        self._tables.reset_prefix_cache()
+
+    def stats(self) -> EngineStats:
+        totals = self._scheduler.stats()
+        return EngineStats(
+            block_size=self._tables.block_size,
+            num_blocks=self._tables.num_blocks,
+            num_free_blocks=self._tables.num_free_blocks,
+            num_running=totals.num_running,
+            num_waiting=totals.num_waiting,
+            num_preemptions=totals.num_preemptions,
+            num_prompt_tokens=totals.num_prompt_tokens,
+            num_cached_tokens=totals.num_cached_tokens,
+            num_generated_tokens=totals.num_generated_tokens,
+        )
+
+    def shutdown(self) -> None:
+        """Drop all requests and give the device's memory back. A second call does nothing."""
+        runner, self._runner = self._runner, None
+        if runner is None:
+            return
+        self.abort_request(list(self._requests))
+        self._in_flight.clear()
+        runner.close()
+        if self._device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def _live_runner(self) -> Runner:
+        if self._runner is None:
+            raise EngineStoppedError("the engine has been shut down")
+        return self._runner
+
+    def _abort(self, request: Request) -> None:
+        try:
+            self._scheduler.abort(request)
+        except BaseException:  # Ctrl-C
+            self._recover()
+            raise
+        self._changed.pop(request, None)
+        del self._requests[request.request_id]
+
+    def _note_cache_hits(self, step: Step) -> None:
+        for admission in step.admissions:
+            request = cast(Request, admission.request_id)
+            if not request.was_admitted:
+                request.was_admitted = True
+                request.state.num_cached_tokens = admission.num_cached_tokens
+
+    def _commit(self, launched: LaunchedStep) -> None:
+        tokens, logprobs = launched.wait(), launched.logprobs
+        self._committing = launched.step
+        for scores in launched.prompt_scores:
+            scores.deliver()
+        for key, sample, token_id, reason, entry in self._scheduler.commit(launched.step, tokens):
+            request = cast(Request, key)
+            count = request.params.logprobs
+            scored = None if logprobs is None or count is None else logprobs.entry(entry, count)
+            if request.state.append(sample, token_id, reason, scored) and reason is None:
+                self._scheduler.finish(request, sample=sample)  # a stop string
+            self._changed[request] = None
+        self._committing = None
+
+    def _take_outputs(self) -> list[RequestOutput]:
+        outputs = []
+        for request in self._changed:
+            if (output := request.state.take_output()) is not None:
+                outputs.append(output)
+            if request.state.finished:
+                self._requests.pop(request.request_id, None)
+        self._changed.clear()
+        return outputs
+
+    def _recover(self) -> None:
+        """Start again from the committed tokens, after an exception at any point of a step."""
+        self._in_flight.clear()
+        damaged = [*self._scheduler.recover()]
+        if self._committing is not None:
+            damaged += self._committing.request_ids
+            self._committing = None
+        for request in cast(list[Request], damaged):
+            if self._requests.get(request.request_id) is request:
+                self._scheduler.abort(request)
+                request.state.finish("abort")
+                self._changed[request] = None
+
+
+def _check_request_id(request_id: object) -> str:
+    if not isinstance(request_id, str):
+        raise InvalidArgumentError(f"request_id must be a str, not {type(request_id).__name__}")
+    return request_id

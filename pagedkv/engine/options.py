@@ -1,0 +1,151 @@
+"""The options that `LLM` and `LLMEngine` take, and their checks."""
+
+import dataclasses
+import difflib
+import numbers
+from typing import Any
+
+import torch
+
+from pagedkv.errors import InvalidArgumentError
+
+GPU_BLOCK_SIZE = 128
+CPU_BLOCK_SIZE = 16
+GPU_TOKEN_BUDGET = 4096
+CPU_TOKEN_BUDGET = 1024
+GPU_MAX_NUM_SEQS = 256
+CPU_MAX_NUM_SEQS = 64
+
+KV_CACHE_DTYPES = ("auto", "fp8", "fp8_e4m3")
+
+_INTEGER_RANGES = {
+    "block_size": (1, 2**16),
+    "num_blocks": (1, 2**31 - 1),
+    "kv_cache_memory_bytes": (1, 2**63 - 1),
+    "max_model_len": (2, 2**31 - 1),
+    "max_num_seqs": (1, 4096),
+    "max_num_batched_tokens": (1, 2**20),
+    "max_logprobs": (-1, 2**31 - 1),
+    "seed": (0, 2**63 - 1),
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    """docs/engine.md describes each option. `None` leaves the choice to the engine."""
+
+    tokenizer: Any = None
+    revision: str | None = None
+    device: str | torch.device | None = None
+    dtype: str | torch.dtype = "auto"
+    load_format: str = "auto"
+    block_size: int | None = None
+    num_blocks: int | None = None
+    kv_cache_memory_bytes: int | None = None
+    gpu_memory_utilization: float = 0.9
+    max_model_len: int | None = None
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+    enable_prefix_caching: bool = True
+    kv_cache_dtype: str = "auto"
+    attention_backend: str | None = None
+    enforce_eager: bool = False
+    async_scheduling: bool | None = None
+    max_logprobs: int = 20
+    seed: int = 0
+
+    @classmethod
+    def parse(cls, given: dict[str, Any]) -> "EngineOptions":
+        """Check a caller's keyword arguments, in which `None` always means the default."""
+        known = [field.name for field in dataclasses.fields(cls)]
+        for name in given.keys() - known:
+            close = difflib.get_close_matches(name, known, n=1, cutoff=0.75)
+            hint = f"; did you mean {close[0]!r}?" if close else ""
+            raise InvalidArgumentError(f"the engine option {name!r} is not supported{hint}")
+        return cls(**{name: value for name, value in given.items() if value is not None})
+
+    def __post_init__(self) -> None:
+        for name, (low, high) in _INTEGER_RANGES.items():
+            value = getattr(self, name)
+            if value is None:
+                continue
+            if not is_integer(value) or not low <= value <= high:
+                raise InvalidArgumentError(
+                    f"{name} must be an integer from {low:,} to {high:,}, not {value!r}"
+                )
+            object.__setattr__(self, name, int(value))
+        for name in ("enable_prefix_caching", "enforce_eager", "async_scheduling"):
+            if not isinstance(getattr(self, name), bool | None):
+                raise InvalidArgumentError(f"{name} must be a bool, not {getattr(self, name)!r}")
+        share = self.gpu_memory_utilization
+        if isinstance(share, bool) or not isinstance(share, numbers.Real) or not 0 < share <= 1:
+            raise InvalidArgumentError(
+                f"gpu_memory_utilization must be above 0 and at most 1, not {share!r}"
+            )
+        if self.num_blocks is not None and self.kv_cache_memory_bytes is not None:
+            raise InvalidArgumentError("give num_blocks or kv_cache_memory_bytes, not both")
+        if self.kv_cache_dtype not in KV_CACHE_DTYPES:
+            raise InvalidArgumentError(
+                f"kv_cache_dtype must be one of {KV_CACHE_DTYPES}, not {self.kv_cache_dtype!r}"
+            )
+
+    def kv_dtype(self, model_dtype: torch.dtype) -> torch.dtype:
+        return model_dtype if self.kv_cache_dtype == "auto" else torch.float8_e4m3fn
+
+
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    """The sizes that buffers and graphs are built for."""
+
+    block_size: int
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+
+    @classmethod
+    def choose(cls, options: EngineOptions, device: torch.device, model_len: int) -> "Limits":
+        """Fill in the device's defaults. `model_len` is the longest sequence the model takes."""
+        if (options.max_model_len or 0) > model_len:
+            raise InvalidArgumentError(
+                f"max_model_len is {options.max_model_len:,}, but the model's limit is "
+                f"{model_len:,}"
+            )
+        on_gpu = device.type == "cuda"
+        num_seqs = options.max_num_seqs or (GPU_MAX_NUM_SEQS if on_gpu else CPU_MAX_NUM_SEQS)
+        budget = options.max_num_batched_tokens or max(
+            GPU_TOKEN_BUDGET if on_gpu else CPU_TOKEN_BUDGET, num_seqs
+        )
+        return cls(
+            block_size=options.block_size or (GPU_BLOCK_SIZE if on_gpu else CPU_BLOCK_SIZE),
+            max_model_len=options.max_model_len or model_len,
+            max_num_seqs=min(num_seqs, budget),  # each sequence of a step takes a token or more
+            max_num_batched_tokens=budget,
+        )
+
+    @property
+    def max_blocks_per_seq(self) -> int:
+        return -(-self.max_model_len // self.block_size)
+
+
+def is_integer(value: object) -> bool:
+    """True for Python's and numpy's integers, and false for a bool."""
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def resolve_device(name: str | torch.device | None) -> torch.device:
+    """The named device with its index filled in; by default the current GPU, else the CPU."""
+    if name is None or name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        device = torch.device(name)
+    except (RuntimeError, TypeError):
+        device = None
+    if device is None or device.type not in ("cpu", "cuda"):
+        raise InvalidArgumentError(f"device must be 'cpu', 'cuda' or 'cuda:N', not {name!r}")
+    if device.type == "cpu":
+        return torch.device("cpu")
+    num_gpus = torch.cuda.device_count()
+    if (device.index or 0) >= num_gpus:
+        raise InvalidArgumentError(f"device is {str(name)!r}, but torch sees {num_gpus} GPUs")
+    index = torch.cuda.current_device() if device.index is None else device.index
+    return torch.device("cuda", index)

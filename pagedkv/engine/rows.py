@@ -1,0 +1,168 @@
+"""The tokens and block table of every running sequence, kept on the device.
+
+A step uploads only what changed and a few integers for each entry. The model's inputs are then
+gathered on the device, where the token that the previous step sampled already lies.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pagedkv.engine.options import Limits
+from pagedkv.errors import InvalidArgumentError
+from pagedkv.scheduler import Step
+
+
+class Shape(NamedTuple):
+    """The sizes of a batch, padding included. One CUDA graph serves one shape."""
+
+    num_tokens: int
+    num_entries: int
+    is_decode: bool  # each entry has one token and samples
+
+
+class Batch(NamedTuple):
+    """Views of buffers that never move. A padding entry has no tokens and no keys."""
+
+    token_ids: Tensor  # [tokens]
+    positions: Tensor  # [tokens]
+    slots: Tensor  # [tokens]; -1 for padding
+    block_tables: Tensor  # [entries, max blocks]
+    rows: Tensor  # [entries]
+    seq_lens: Tensor  # [entries]
+    query_starts: Tensor  # [entries + 1]
+    sample_rows: Tensor  # [entries]; -1 for an entry that does not sample
+    sample_indices: Tensor  # [entries]; the token whose logits the entry samples from
+    sample_cells: Tensor  # [entries]; the cell that receives the sampled token
+
+
+_NUM_UPLOADED_FIELDS = 6  # the last fields of `Batch`
+
+
+class DeviceRows:
+    """All tables lie in one array of cells, so that one scatter applies a step's changes::
+
+    | tokens [rows, max_model_len] | blocks [rows, max blocks] | a cell that padding writes to |
+    """
+
+    def __init__(self, limits: Limits, device: torch.device, *, use_triton: bool) -> None:
+        num_rows, length = limits.max_num_seqs, limits.max_model_len
+        width = limits.max_blocks_per_seq
+        self._limits = limits
+        self._device = device
+        self._first_block_cell = num_rows * length
+        self._spare_cell = num_rows * (length + width)
+        if self._spare_cell >= 2**31:
+            raise InvalidArgumentError(
+                f"max_num_seqs ({num_rows:,}) rows of max_model_len ({length:,}) tokens need "
+                "tables of over 8 GiB: lower one of them"
+            )
+        self._cells = self._zeros(self._spare_cell + 1)
+        self._tokens = self._cells[: self._first_block_cell].view(num_rows, length)
+        self._blocks = self._cells[self._first_block_cell : -1].view(num_rows, width)
+        # Rounded up to 16 bytes, since Triton compiles anew for a pointer that is not aligned.
+        self._entries = self._zeros(_NUM_UPLOADED_FIELDS, num_rows // 4 * 4 + 4)
+        self._token_fields = [
+            self._zeros(limits.max_num_batched_tokens, dtype=torch.int64) for _ in range(3)
+        ]
+        self._block_tables = self._zeros(num_rows, width)
+        self._gather: Callable[[Tensor, Tensor, Batch, int], None] = gather_inputs
+        if use_triton:
+            from pagedkv.engine import rows_kernel
+
+            self._gather = rows_kernel.gather_inputs
+        self.upload(None)
+
+    def upload(self, step: Step | None) -> None:
+        """Queue the copies that describe `step`. `None` is a step of nothing but padding."""
+        if step is not None and (step.admissions or step.new_blocks):
+            cells, values = self._stage(self._changes(step)).to(self._device, non_blocking=True)
+            self._cells.index_put_((cells,), values)
+        self._entries.copy_(self._stage(self._describe(step)), non_blocking=True)
+
+    def gather(self, shape: Shape) -> Batch:
+        """The inputs of the uploaded step, padded to `shape`. A CUDA graph can capture this."""
+        token_ids, positions, slots = (field[: shape.num_tokens] for field in self._token_fields)
+        rows, seq_lens, _, *sample_fields = self._entries[:, : shape.num_entries]
+        query_starts = self._entries[2, : shape.num_entries + 1]
+        tables = self._block_tables[: shape.num_entries]
+        batch = Batch(
+            token_ids, positions, slots, tables, rows, seq_lens, query_starts, *sample_fields
+        )
+        self._gather(self._tokens, self._blocks, batch, self._limits.block_size)
+        return batch
+
+    def append(self, batch: Batch, tokens: Tensor) -> None:
+        """Put the tokens sampled for the first entries at the ends of their rows."""
+        self._cells.index_put_((batch.sample_cells[: len(tokens)],), tokens.int())
+
+    def tokens(self, row: int, start: int, stop: int) -> Tensor:
+        return self._tokens[row, start:stop]
+
+    def _describe(self, step: Step | None) -> np.ndarray:
+        entries = np.zeros(self._entries.shape, np.int32)
+        rows, seq_lens, query_starts, sample_rows, sample_indices, sample_cells = entries
+        sample_rows[:] = -1
+        sample_cells[:] = self._spare_cell
+        if step is not None:
+            count, sampling = len(step.rows), slice(step.num_samples)
+            rows[:count] = step.rows
+            query_starts[1 : count + 1] = step.query_lens
+            seq_lens[:count] = step.start_positions
+            seq_lens[:count] += query_starts[1 : count + 1]
+            query_starts.cumsum(out=query_starts)
+            sample_rows[sampling] = rows[sampling]
+            sample_indices[sampling] = query_starts[1:][sampling] - 1
+            sample_cells[sampling] = rows[sampling] * self._limits.max_model_len
+            sample_cells[sampling] += seq_lens[sampling]
+        return entries
+
+    def _changes(self, step: Step) -> np.ndarray:
+        """[2, changes]: cells, and their new values."""
+        length, width = self._limits.max_model_len, self._limits.max_blocks_per_seq
+        cells: list[int] = []
+        values: list[int] = []
+        for row, column, block in step.new_blocks:
+            cells.append(self._first_block_cell + row * width + column)
+            values.append(block)
+        parts = [np.array([cells, values], np.int32)]
+        for admission in step.admissions:
+            cached = admission.num_cached_tokens  # no step will read these tokens
+            parts.append(_run(admission.row * length + cached, admission.token_ids[cached:]))
+            parts.append(
+                _run(self._first_block_cell + admission.row * width, admission.block_table)
+            )
+        return np.concatenate(parts, axis=1)
+
+    def _stage(self, array: np.ndarray) -> Tensor:
+        # torch's pool of pinned memory hands a buffer out again only once its copy has ended.
+        is_pinned = self._device.type == "cuda"
+        staged = torch.empty(array.shape, dtype=torch.int32, device="cpu", pin_memory=is_pinned)
+        staged.numpy()[:] = array
+        return staged
+
+    def _zeros(self, *size: int, dtype: torch.dtype = torch.int32) -> Tensor:
+        return torch.zeros(size, dtype=dtype, device=self._device)
+
+
+def gather_inputs(tokens: Tensor, blocks: Tensor, batch: Batch, block_size: int) -> None:
+    """Fill in the batch's `token_ids`, `positions`, `slots` and `block_tables`."""
+    index = torch.arange(len(batch.token_ids), dtype=torch.int32, device=tokens.device)
+    ends = batch.query_starts[1:]
+    is_real = index < ends[-1]
+    entry = torch.searchsorted(ends, index, right=True) * is_real
+    row = batch.rows[entry]
+    position = (batch.seq_lens[entry] - ends[entry] + index) * is_real
+    slot = blocks[row, position // block_size].long() * block_size + position % block_size
+    batch.token_ids.copy_(tokens[row, position] * is_real)
+    batch.positions.copy_(position)
+    batch.slots.copy_(slot.where(is_real, -1))
+    torch.index_select(blocks, 0, batch.rows, out=batch.block_tables)
+
+
+def _run(first_cell: int, values: tuple[int, ...]) -> np.ndarray:
+    cells = np.arange(first_cell, first_cell + len(values), dtype=np.int32)
+    return np.stack([cells, np.array(values, np.int32)])

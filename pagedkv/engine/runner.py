@@ -1,0 +1,186 @@
+"""Runs the scheduler's steps on the device, and never waits for one."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from pagedkv.cache import KVCache
+from pagedkv.engine.attend import DecodePlans, PagedAttend
+from pagedkv.engine.graphs import Buckets, Graphs
+from pagedkv.engine.model import LoadedModel
+from pagedkv.engine.options import Limits
+from pagedkv.engine.request import Request
+from pagedkv.engine.rows import DeviceRows, Shape
+from pagedkv.engine.sampling.logprobs import LogprobTensors, prompt_logprobs
+from pagedkv.engine.sampling.rows import RowSetup
+from pagedkv.engine.sampling.sampler import Sampler
+from pagedkv.engine.scoring import PromptScores, Scorer
+from pagedkv.errors import InvalidArgumentError
+from pagedkv.scheduler import Admission, Step
+
+
+class LaunchedStep(NamedTuple):
+    """A step, and host tensors that hold its results once `wait` has returned."""
+
+    step: Step
+    tokens: Tensor
+    logprobs: LogprobTensors | None
+    prompt_scores: list[PromptScores]
+    done: torch.cuda.Event | None
+
+    def wait(self) -> list[int]:
+        """The sampled tokens."""
+        if self.done is not None:
+            self.done.synchronize()
+        return self.tokens.tolist()
+
+
+class Runner:
+    """Owns all that is on the device. On a GPU it works on a stream of its own."""
+
+    def __init__(
+        self, loaded: LoadedModel, limits: Limits, *, backend: str, kv_dtype: torch.dtype
+    ) -> None:
+        """The cache has one block until `start`, so that the rest can be measured first."""
+        self._model = loaded.model
+        self._device = loaded.device
+        self._limits = limits
+        self._backend = backend
+        self._kv_dtype = kv_dtype
+        on_gpu, use_triton = self._device.type == "cuda", backend == "triton"
+        self._stream = torch.cuda.Stream(self._device) if on_gpu else None
+        self._buckets = Buckets(limits) if on_gpu and use_triton else None
+        self._plans = DecodePlans(loaded, limits) if use_triton else None
+        self._graphs: Graphs | None = None
+        self._wait_for_caller()
+        with self._on_device():
+            self._cache = self._make_cache(1)
+            self._rows = DeviceRows(limits, self._device, use_triton=use_triton)
+            self._sampler = Sampler(
+                limits.max_num_seqs, self._model.vocab_size, device=self._device
+            )
+        self._scorer = Scorer(self._model, self._rows)
+
+    @property
+    def bytes_per_block(self) -> int:
+        model = self._model
+        sizes = (model.num_layers, self._limits.block_size, model.num_kv_heads, model.head_dim)
+        return KVCache.bytes_per_block(*sizes, dtype=self._kv_dtype)
+
+    def rehearse(self, max_logprobs: int) -> None:
+        """Run the step that needs most memory: every token, every row, and logprobs on top."""
+        limits = self._limits
+        with self._on_device():
+            shape = Shape(limits.max_num_batched_tokens, limits.max_num_seqs, is_decode=False)
+            hidden, _logits, tokens = self._forward(shape)
+            self._forward(Shape(limits.max_num_seqs, limits.max_num_seqs, is_decode=True))
+            lines = hidden[:256]
+            next_tokens = tokens[:1].expand(len(lines))
+            prompt_logprobs(self._model.compute_logits, lines, next_tokens, max_logprobs)
+
+    def start(self, num_blocks: int, *, use_graphs: bool) -> None:
+        """Allocate the cache, and compile and capture whatever a step can need."""
+        with self._on_device():
+            self._cache = self._make_cache(num_blocks)
+            if self._buckets is None:
+                return
+            if use_graphs:
+                self._graphs = Graphs(self._forward, self._buckets.largest_first())
+            else:
+                for shape in self._buckets.largest_first():
+                    self._forward(shape)
+
+    def launch(self, step: Step) -> LaunchedStep:
+        """Queue `step` behind those launched before it."""
+        if step.admissions:
+            self._wait_for_caller()
+        with self._on_device():
+            if step.admissions:
+                self._sampler.admit([self._admit(admission) for admission in step.admissions])
+            self._rows.upload(step)
+            if step.copies:
+                self._cache.copy_blocks(step.copies)
+            hidden, logits, tokens = self._run(step)
+            return LaunchedStep(
+                step,
+                tokens[: step.num_samples].to("cpu", non_blocking=self._stream is not None),
+                self._scorer.score_samples(step, logits, tokens),
+                list(self._scorer.score_prompts(step, hidden)),
+                None if self._stream is None else self._stream.record_event(),
+            )
+
+    def synchronize(self) -> None:
+        if self._stream is not None:
+            self._stream.synchronize()
+
+    def close(self) -> None:
+        """Let go of everything, even if a stored traceback still refers to this object."""
+        self.synchronize()
+        vars(self).clear()
+
+    def _admit(self, admission: Admission) -> RowSetup:
+        request = cast(Request, admission.request_id)
+        self._scorer.admit(admission, request)
+        return RowSetup(
+            admission.row,
+            request.params,
+            request.seed,
+            admission.sample,
+            admission.token_ids,
+            admission.num_prompt_tokens,
+            request.ending_token_ids,
+        )
+
+    def _run(self, step: Step) -> tuple[Tensor, ...]:
+        if self._buckets is None:
+            count = len(step.rows)
+            shape = Shape(step.num_tokens, count, is_decode=step.num_decodes == count)
+            return self._forward(shape, num_samples=step.num_samples)
+        shape = self._buckets.fit(step)
+        return self._forward(shape) if self._graphs is None else self._graphs.replay(shape)
+
+    def _forward(self, shape: Shape, *, num_samples: int | None = None) -> tuple[Tensor, ...]:
+        """From the uploaded step to its hidden states, logits and tokens: all a graph holds."""
+        batch = self._rows.gather(shape)
+        attend = PagedAttend(self._cache, batch, shape, self._backend, self._plans)
+        hidden = self._model.forward(batch.token_ids, batch.positions, attend)
+        if not isinstance(hidden, Tensor) or hidden.shape[:1] != batch.token_ids.shape:
+            raise InvalidArgumentError("model.forward must return a tensor [tokens, hidden]")
+        if num_samples == 0:
+            return hidden, hidden.new_empty(0, self._model.vocab_size), batch.token_ids[:0]
+        last = hidden
+        if not shape.is_decode:
+            last = hidden.index_select(0, batch.sample_indices[:num_samples])
+        logits = self._model.compute_logits(last)
+        tokens = self._sampler.sample(logits, batch.sample_rows[:num_samples])
+        self._rows.append(batch, tokens)
+        return hidden, logits, tokens
+
+    def _make_cache(self, num_blocks: int) -> KVCache:
+        model = self._model
+        return KVCache(
+            model.num_layers,
+            num_blocks,
+            self._limits.block_size,
+            model.num_kv_heads,
+            model.head_dim,
+            dtype=self._kv_dtype,
+            device=self._device,
+        )
+
+    def _wait_for_caller(self) -> None:
+        """The caller's stream may still be loading the weights, or changing them."""
+        if self._stream is not None:
+            self._stream.wait_stream(torch.cuda.current_stream(self._device))
+
+    @contextlib.contextmanager
+    def _on_device(self) -> Iterator[None]:
+        if self._stream is None:
+            with torch.inference_mode():
+                yield
+        else:
+            with torch.inference_mode(), torch.cuda.stream(self._stream):
+                yield

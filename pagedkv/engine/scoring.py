@@ -1,0 +1,81 @@
+"""The logprobs of a step. Few requests ask for them, so they are computed outside the graphs."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from torch import Tensor
+
+from pagedkv.engine.model import Model
+from pagedkv.engine.request import Request
+from pagedkv.engine.rows import DeviceRows
+from pagedkv.engine.sampling.logprobs import LogprobTensors, prompt_logprobs, token_logprobs
+from pagedkv.scheduler import Admission, Step
+
+
+class PromptScores(NamedTuple):
+    """The logprobs of a request's prompt tokens from position `start` on."""
+
+    request: Request
+    start: int
+    logprobs: LogprobTensors
+
+    def deliver(self) -> None:
+        count = self.request.params.prompt_logprobs or 0
+        entries = [self.logprobs.entry(line, count) for line in range(len(self.logprobs.ranks))]
+        self.request.state.add_prompt_logprobs(self.start, entries)
+
+
+class Scorer:
+    """Knows which rows want logprobs. Its results are on their way to the host."""
+
+    def __init__(self, model: Model, rows: DeviceRows) -> None:
+        self._model = model
+        self._rows = rows
+        self._counts: dict[int, int] = {}
+        self._prompts: dict[int, Request] = {}
+
+    def admit(self, admission: Admission, request: Request) -> None:
+        row, params = admission.row, request.params
+        self._counts.pop(row, None)
+        self._prompts.pop(row, None)
+        if params.logprobs is not None:
+            self._counts[row] = params.logprobs
+        is_first = admission.sample == 0 and len(admission.token_ids) == admission.num_prompt_tokens
+        if params.prompt_logprobs is not None and is_first:
+            self._prompts[row] = request
+
+    def score_samples(self, step: Step, logits: Tensor, tokens: Tensor) -> LogprobTensors | None:
+        """One line for each sampling entry, up to the last that wants one."""
+        if not self._counts:
+            return None
+        wanted = {
+            entry: self._counts[row]
+            for entry, row in enumerate(step.rows[: step.num_samples])
+            if row in self._counts
+        }
+        if not wanted:
+            return None
+        lines = max(wanted) + 1
+        return token_logprobs(logits[:lines], tokens[:lines], max(wanted.values())).to_host()
+
+    def score_prompts(self, step: Step, hidden: Tensor) -> Iterator[PromptScores]:
+        if not self._prompts:
+            return
+        for entry, row in enumerate(step.rows):
+            request = self._prompts.get(row)
+            if request is None:
+                continue
+            # The state at each position scores the token at the next.
+            start = step.start_positions[entry] + 1
+            stop = min(start + step.query_lens[entry], len(request.prompt.token_ids))
+            if entry < step.num_samples:
+                del self._prompts[row]
+            if start < stop:
+                first = step.query_starts[entry]
+                logprobs = prompt_logprobs(
+                    self._model.compute_logits,
+                    hidden[first : first + stop - start],
+                    self._rows.tokens(row, start, stop),
+                    request.params.prompt_logprobs or 0,
+                )
+                yield PromptScores(request, start, logprobs.to_host())
