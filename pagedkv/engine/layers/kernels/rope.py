@@ -7,7 +7,7 @@ from pagedkv.attention.kernels.pdl import release_successor, wait_for_predecesso
 
 
 @triton.jit
-def load_halves(ptrs: tl.tensor, inside: tl.tensor, half_stride: int) -> tuple:
+def load_halves(ptrs: tl.tensor, inside: tl.tensor, half_stride: int) -> tl.tuple:
     """The two halves of some heads in float32, each [heads, head_dim / 2]."""
     low = tl.load(ptrs, inside, other=0.0)
     high = tl.load(ptrs + half_stride, inside, other=0.0)
@@ -16,7 +16,7 @@ def load_halves(ptrs: tl.tensor, inside: tl.tensor, half_stride: int) -> tuple:
 
 @triton.jit
 def load_rotated(
-    source: tuple,
+    source: tl.tuple,
     norm_ptr: tl.tensor,
     eps: float,
     cos_ptr: tl.tensor,
@@ -27,14 +27,14 @@ def load_rotated(
     inside: tl.tensor,
     HALF: tl.constexpr,
     PDL: tl.constexpr,
-) -> tuple:
+) -> tl.tuple:
     """The halves of a token's heads, normalised if there is a norm, and rotated."""
     if norm_ptr is not None:
-        low_weight, high_weight = load_halves(norm_ptr + dims, dims < HALF, HALF)
+        low_weight, high_weight = load_halves(norm_ptr + dims, inside, HALF)
     wait_for_predecessor(PDL)
     low, high = load_heads(source, token, heads, dims, inside, HALF)
-    cos = tl.load(cos_ptr + token * HALF + dims, dims < HALF)
-    sin = tl.load(sin_ptr + token * HALF + dims, dims < HALF)
+    cos = tl.load(cos_ptr + token * HALF + dims, inside)
+    sin = tl.load(sin_ptr + token * HALF + dims, inside)
     if norm_ptr is not None:
         squares = tl.sum(low * low + high * high, axis=1, keep_dims=True)
         inverse_rms = tl.rsqrt(squares / (2 * HALF) + eps)
@@ -45,20 +45,20 @@ def load_rotated(
 
 @triton.jit
 def load_heads(
-    source: tuple,
+    source: tl.tuple,
     token: tl.tensor,
     heads: tl.tensor,
     dims: tl.tensor,
     inside: tl.tensor,
     HALF: tl.constexpr,
-) -> tuple:
+) -> tl.tuple:
     ptr, token_stride, head_stride, dim_stride = source
     ptrs = ptr + token * token_stride + heads * head_stride + dims * dim_stride
     return load_halves(ptrs, inside, HALF * dim_stride)
 
 
 @triton.jit
-def to_cache_range(values: tl.tensor, scale: tuple, LIMIT: tl.constexpr) -> tl.tensor:
+def to_cache_range(values: tl.tensor, scale: tl.tuple, LIMIT: tl.constexpr) -> tl.tensor:
     if scale[0] is not None:
         values /= scale[0]
     if scale[1] is not None:
@@ -70,10 +70,10 @@ def to_cache_range(values: tl.tensor, scale: tuple, LIMIT: tl.constexpr) -> tl.t
 
 @triton.jit
 def store_heads(
-    cache: tuple,
+    cache: tl.tuple,
     low: tl.tensor,
     high: tl.tensor,
-    scale: tuple,
+    scale: tl.tuple,
     slot: tl.tensor,
     heads: tl.tensor,
     dims: tl.tensor,
@@ -85,18 +85,18 @@ def store_heads(
     ptr, block_stride, offset_stride, head_stride, dim_stride = cache
     ptr += slot // BLOCK_SIZE * block_stride + slot % BLOCK_SIZE * offset_stride
     ptrs = ptr + heads * head_stride + dims.to(tl.int64) * dim_stride
-    written = inside & (slot >= 0)
-    tl.store(ptrs, to_cache_range(low, scale, LIMIT), written)
-    tl.store(ptrs + HALF * dim_stride, to_cache_range(high, scale, LIMIT), written)
+    if slot >= 0:
+        tl.store(ptrs, to_cache_range(low, scale, LIMIT), inside)
+        tl.store(ptrs + HALF * dim_stride, to_cache_range(high, scale, LIMIT), inside)
 
 
 @triton.jit(do_not_specialize_on_alignment=["slots_ptr"])
 def rope_and_write_kv_kernel(
-    q: tuple,  # these five are a pointer followed by its strides
-    k: tuple,
-    v: tuple,
-    k_cache: tuple,
-    v_cache: tuple,
+    q: tl.tuple,  # these five are a pointer followed by its strides
+    k: tl.tuple,
+    v: tl.tuple,
+    k_cache: tl.tuple,
+    v_cache: tl.tuple,
     out_ptr: tl.tensor,
     slots_ptr: tl.tensor,
     cos_ptr: tl.tensor,
@@ -105,8 +105,8 @@ def rope_and_write_kv_kernel(
     q_eps: float,
     k_norm_ptr: tl.tensor,
     k_eps: float,
-    k_scale: tuple,  # a number and a pointer to one, of which one or both are None
-    v_scale: tuple,
+    k_scale: tl.tuple,  # a number and a pointer to one, of which one or both are None
+    v_scale: tl.tuple,
     NUM_HEADS: tl.constexpr,
     NUM_KV_HEADS: tl.constexpr,
     HALF: tl.constexpr,
@@ -121,7 +121,8 @@ def rope_and_write_kv_kernel(
     Q_BLOCKS: tl.constexpr = (NUM_HEADS + BLOCK_HEADS - 1) // BLOCK_HEADS
     token, block = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
     lanes = tl.arange(0, BLOCK_HEADS)[:, None]
-    dims = tl.arange(0, BLOCK_HALF)[None, :]
+    # Every load has the tile's shape, so that none is passed through shared memory to fit it.
+    dims = tl.arange(0, BLOCK_HALF)[None, :].broadcast_to(BLOCK_HEADS, BLOCK_HALF)
     if block < Q_BLOCKS:
         heads = block * BLOCK_HEADS + lanes
         inside = (heads < NUM_HEADS) & (dims < HALF)
