@@ -1,0 +1,57 @@
+"""The engine's options as flags, for every command that starts an engine."""
+
+import argparse
+from typing import Any
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+# A `bool` gives both --name and --no-name. The engine checks the values and holds the defaults.
+_OPTIONS: dict[str, tuple[type, str]] = {
+    "tokenizer": (str, "hub name or folder, if not the model's"),
+    "revision": (str, "branch, tag or commit on the hub"),
+    "device": (str, "cpu, cuda or cuda:N (default: a GPU if there is one)"),
+    "dtype": (str, "auto, float32, float16 or bfloat16"),
+    "load_format": (str, "auto, or dummy for random weights"),
+    "block_size": (int, "tokens in a block of the cache"),
+    "num_blocks": (int, "size of the cache in blocks"),
+    "kv_cache_memory_bytes": (int, "size of the cache in bytes"),
+    "gpu_memory_utilization": (float, "share of the GPU's memory to use"),
+    "max_model_len": (int, "most tokens in a prompt and its output together"),
+    "max_num_seqs": (int, "most sequences in a step"),
+    "max_num_batched_tokens": (int, "most tokens in a step"),
+    "enable_prefix_caching": (bool, "reuse the blocks of equal prefixes (default: on)"),
+    "attention_backend": (str, "one of those that `pagedkv info` lists"),
+    "enforce_eager": (bool, "use no CUDA graphs"),
+}
+_METAVARS = {str: "NAME", int: "N", float: "X"}
+
+
+def add_flags(group: Any, options: dict[str, tuple[type, str]]) -> None:
+    """Add a flag for each `name: (type, help)` to a parser or one of its groups."""
+    for name, (kind, description) in options.items():
+        flag = "--" + name.replace("_", "-")
+        if kind is bool:
+            group.add_argument(flag, action=argparse.BooleanOptionalAction, help=description)
+        else:
+            group.add_argument(flag, type=kind, metavar=_METAVARS[kind], help=description)
+
+
+def given_flags(arguments: argparse.Namespace, names: list[str]) -> dict[str, Any]:
+    """The values of those flags that have one."""
+    return {name: value for name in names if (value := getattr(arguments, name)) is not None}
+
+
+def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("engine")
+    group.add_argument(
+        "--model",
+        default=DEFAULT_MODEL,
+        metavar="NAME",
+        help='hub name, folder, or "toy", which needs no download (default: %(default)s)',
+    )
+    add_flags(group, _OPTIONS)
+
+
+def engine_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The keyword arguments for an engine, without `arguments.model`."""
+    return given_flags(arguments, list(_OPTIONS))

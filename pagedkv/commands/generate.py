@@ -1,0 +1,200 @@
+"""Generate text for prompts from the command line or a file."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import secrets
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pagedkv.commands.engine_options import (
+    add_engine_arguments,
+    add_flags,
+    engine_options,
+    given_flags,
+)
+from pagedkv.commands.prompt_file import Record, read_records
+from pagedkv.engine.sampling import RequestOutputKind, SamplingParams
+from pagedkv.errors import InvalidArgumentError
+
+if TYPE_CHECKING:
+    from pagedkv.commands.writers import JsonlWriter, TextWriter
+    from pagedkv.engine.llm_engine import LLMEngine
+
+_SAMPLING_FLAGS: dict[str, tuple[type, str]] = {
+    "max_tokens": (int, "most tokens to generate (default: %(default)s)"),
+    "min_tokens": (int, "fewest tokens to generate"),
+    "temperature": (float, "0 is greedy (default: %(default)s)"),
+    "top_k": (int, "keep only this many tokens"),
+    "top_p": (float, "keep only this much probability"),
+    "min_p": (float, "drop tokens below this share of the likeliest"),
+    "presence_penalty": (float, "subtracted from tokens already generated"),
+    "frequency_penalty": (float, "subtracted for each time a token was generated"),
+    "repetition_penalty": (float, "above 1, discourages tokens of the prompt and the output"),
+    "seed": (int, "makes the draws repeatable"),
+    "n": (int, "completions for each prompt"),
+    "ignore_eos": (bool, "go on past the end-of-sequence token"),
+}
+_SAMPLING_KEYS = [*_SAMPLING_FLAGS, "stop"]
+_PROMPT_KEYS = ["prompt", "prompt_token_ids", "messages"]
+_ECHOED_KEYS = ["id", "metadata", *_PROMPT_KEYS]
+_KEYS = {*_SAMPLING_KEYS, *_ECHOED_KEYS, "cache_salt"}
+PROGRESS_DELAY = 2.0  # seconds before the bar appears
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("prompts", nargs="*", metavar="PROMPT")
+    parser.add_argument("--chat", action="store_true", help="send each prompt as a user's message")
+    parser.add_argument("--input", metavar="FILE", help="a prompt a line; - for standard input")
+    parser.add_argument(
+        "--input-format", choices=["text", "jsonl"], help="(default: by the file's name)"
+    )
+    parser.add_argument("--output", metavar="FILE", help="JSONL results; - for standard output")
+    parser.add_argument("--quiet", action="store_true", help="no progress bar or closing line")
+    sampling = parser.add_argument_group("sampling")
+    add_flags(sampling, _SAMPLING_FLAGS)
+    sampling.add_argument("--stop", action="append", metavar="TEXT", help="may be repeated")
+    parser.set_defaults(max_tokens=128, temperature=0.7)
+    add_engine_arguments(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    # Whatever can be checked without the model is checked before the wait for it.
+    kind = RequestOutputKind.DELTA if arguments.output is None else RequestOutputKind.FINAL_ONLY
+    defaults = {**given_flags(arguments, _SAMPLING_KEYS), "output_kind": kind}
+    SamplingParams(**defaults)
+    records = _records(arguments)
+    params = [_sampling_params(record, defaults) for record in records]
+    _check_output(arguments)
+
+    from pagedkv.engine.llm_engine import LLMEngine
+
+    engine = LLMEngine(arguments.model, **engine_options(arguments))
+    try:
+        for index, record in enumerate(records):
+            with _blame(record):
+                prompt = _prompt(engine, record.fields, arguments.chat)
+                engine.add_request(str(index), prompt, params[index])
+        streams_to_terminal = arguments.output in (None, "-") and sys.stdout.isatty()
+        shows_progress = len(records) > 1 and not streams_to_terminal and not arguments.quiet
+        with _open_writer(arguments.output, records, params) as writer:
+            summary = _generate(engine, writer, len(records), shows_progress)
+    finally:
+        engine.shutdown()
+    if not arguments.quiet:
+        print(summary, file=sys.stderr)
+    return 0
+
+
+def _records(arguments: argparse.Namespace) -> list[Record]:
+    if bool(arguments.prompts) == (arguments.input is not None):
+        raise InvalidArgumentError('give either prompts, as in generate "Once upon", or --input')
+    if arguments.input is not None:
+        return read_records(arguments.input, arguments.input_format)
+    return [
+        Record(f"prompt {index}", {"prompt": text}) for index, text in enumerate(arguments.prompts)
+    ]
+
+
+@contextlib.contextmanager
+def _blame(record: Record) -> Iterator[None]:
+    try:
+        yield
+    except InvalidArgumentError as error:
+        raise InvalidArgumentError(f"{record.place}: {error}") from None
+
+
+def _sampling_params(record: Record, defaults: dict[str, Any]) -> SamplingParams:
+    """Check a record's keys, and let its options override the flags. null means not given."""
+    with _blame(record):
+        for key in record.fields:
+            if key not in _KEYS:
+                raise InvalidArgumentError(
+                    f"the key {key!r} is not supported; the text goes under 'prompt', "
+                    "and data of your own under 'id' or 'metadata'"
+                )
+        given = {key: value for key, value in record.fields.items() if value is not None}
+        if sum(key in given for key in _PROMPT_KEYS) != 1:
+            raise InvalidArgumentError(f"give exactly one of {', '.join(_PROMPT_KEYS)}")
+        if given.get("prompt") == "":
+            raise InvalidArgumentError("prompt is empty")
+        fresh_seed = {"seed": secrets.randbits(63)}  # the engine's own seeds repeat in every run
+        return SamplingParams(**fresh_seed | defaults | _pick(given, _SAMPLING_KEYS))
+
+
+def _prompt(engine: LLMEngine, fields: dict[str, Any], is_chat: bool) -> dict[str, Any]:
+    messages = fields.get("messages")
+    if is_chat and isinstance(fields.get("prompt"), str):
+        messages = [{"role": "user", "content": fields["prompt"]}]
+    if messages is None:
+        return _pick(fields, ["prompt", "prompt_token_ids", "cache_salt"])
+    return engine.chat_prompt(messages) | _pick(fields, ["cache_salt"])
+
+
+def _pick(fields: dict[str, Any], keys: list[str]) -> dict[str, Any]:
+    return {key: fields[key] for key in keys if key in fields}
+
+
+def _check_output(arguments: argparse.Namespace) -> None:
+    if arguments.output in (None, "-"):
+        return
+    path = Path(arguments.output).expanduser()
+    if path.is_dir() or not path.parent.is_dir():
+        raise InvalidArgumentError(f"--output must be a file in a folder that exists, got {path}")
+    has_input_file = arguments.input not in (None, "-")
+    if has_input_file and path.is_file() and path.samefile(Path(arguments.input).expanduser()):
+        raise InvalidArgumentError("--output would overwrite --input")
+
+
+@contextlib.contextmanager
+def _open_writer(
+    path: str | None, records: list[Record], params: list[SamplingParams]
+) -> Iterator[TextWriter | JsonlWriter]:
+    from pagedkv.commands.writers import JsonlWriter, TextWriter
+
+    if path is None:
+        yield TextWriter(sys.stdout, [each.n for each in params])
+        return
+    with contextlib.ExitStack() as stack:
+        stream = sys.stdout
+        if path != "-":
+            stream = stack.enter_context(Path(path).expanduser().open("w", encoding="utf-8"))
+        writer = JsonlWriter(stream, [_pick(record.fields, _ECHOED_KEYS) for record in records])
+        stack.callback(writer.write_waiting)
+        yield writer
+
+
+def _generate(
+    engine: LLMEngine, writer: TextWriter | JsonlWriter, num_prompts: int, shows_progress: bool
+) -> str:
+    """Run the engine until it is idle, and return the closing line."""
+    from tqdm import tqdm
+
+    start, peak_blocks = time.perf_counter(), 0
+    stats = engine.stats()
+    with tqdm(
+        total=num_prompts,
+        unit="prompt",
+        disable=not shows_progress,
+        delay=PROGRESS_DELAY,
+        mininterval=0.2 if sys.stderr.isatty() else 5.0,  # a log keeps every redraw
+        miniters=0,
+    ) as bar:
+        while engine.has_unfinished_requests():
+            outputs = engine.step()
+            for output in outputs:
+                writer.add(int(output.request_id), output)
+            stats = engine.stats()
+            peak_blocks = max(peak_blocks, stats.num_blocks - stats.num_free_blocks)
+            bar.set_postfix_str(f"{stats.num_generated_tokens:,} tokens", refresh=False)
+            bar.update(sum(output.finished for output in outputs))
+    seconds, num_tokens = time.perf_counter() - start, stats.num_generated_tokens
+    return (
+        f"{num_tokens:,} tokens in {seconds:.2f} s ({num_tokens / seconds:,.1f} tokens/s); "
+        f"cache use: {peak_blocks:,} of {stats.num_blocks:,} blocks at peak; "
+        f"prefix hits: {stats.num_cached_tokens:,} of {stats.num_prompt_tokens:,} prompt tokens"
+    )

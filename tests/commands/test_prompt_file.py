@@ -1,0 +1,50 @@
+import io
+
+import pytest
+
+from pagedkv.commands.prompt_file import read_records
+from pagedkv.errors import InvalidArgumentError
+
+PROMPTS = ["  café 🙂 ", "a\u2028b\x0cc", "007"]
+JSON_LINES = ['{"prompt": "  café 🙂 "}', '"a\u2028b\\fc"', ' {"prompt": "007"} ']
+
+
+def read(tmp_path, name, data, file_format=None):
+    (tmp_path / name).write_bytes(data)
+    records = read_records(str(tmp_path / name), file_format)
+    return [record.fields["prompt"] for record in records]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r", "\n \t\n\n", "\n\ufeff"])
+def test_encodings_line_ends_and_blank_lines(tmp_path, encoding, line_end):
+    for name, lines in [("a.txt", PROMPTS), ("a.jsonl", JSON_LINES)]:
+        for end in ("", line_end, line_end + "\x1a"):
+            assert read(tmp_path, name, (line_end.join(lines) + end).encode(encoding)) == PROMPTS
+
+
+def test_the_format_follows_the_flag_then_the_name_then_the_first_line(tmp_path, monkeypatch):
+    line = '{"prompt": "a"}'
+    assert read(tmp_path, "a.txt", line.encode()) == [line]
+    assert read(tmp_path, "a.txt", line.encode(), "jsonl") == ["a"]
+    assert read(tmp_path, "a.JSONL", b'"a"') == ["a"]
+    assert read(tmp_path, "a", b"{name} said") == ["{name} said"]
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(line.encode())))
+    assert read_records("-", None) == [("standard input, line 1", {"prompt": "a"})]
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("a.txt", b"\n \n", "no prompts"),
+        ("a.txt", "a\r\ncafé".encode("cp1252"), "line 2: not UTF-8"),
+        ("a.txt", "ab".encode("utf-16-le"), "NUL"),
+        ("a.jsonl", b'"a"\n\n{"prompt": }', "line 3, column 12"),
+        ("a.json", b'[{"prompt": "a"}]', "line 1: each line must be"),
+        ("a.jsonl", b"[" * 100_000, "line 1"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_file_is_refused_with_its_line(tmp_path, name, data, message):
+    with pytest.raises(InvalidArgumentError, match=message):
+        read(tmp_path, name, data)
