@@ -81,7 +81,8 @@ class Checkpoint:
 
         class Silent(tqdm):
             def __init__(self, *args: Any, **options: Any) -> None:
-                super().__init__(*args, **options | {"disable": True})
+                options["disable"] = True
+                super().__init__(*args, **options)
 
         try:
             folder = snapshot_download(
