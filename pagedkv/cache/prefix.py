@@ -17,9 +17,17 @@ def root_key(salt: Salt) -> bytes:
 
     It comes from another hash function than block keys do, so that no salt can pose as a prefix.
     """
-    if not isinstance(salt, str | bytes | int | None):
+    if salt is None:
+        tagged = b""
+    elif isinstance(salt, str):
+        tagged = b"s" + salt.encode("utf-8", "surrogatepass")
+    elif isinstance(salt, bytes):
+        tagged = b"b" + salt
+    elif isinstance(salt, int):
+        tagged = b"i%x" % salt
+    else:
         raise InvalidArgumentError(f"salt must be text, bytes or an int, not {type(salt).__name__}")
-    return hashlib.blake2s(ascii(salt).encode()).digest()
+    return hashlib.blake2s(tagged).digest()
 
 
 @dataclass(slots=True, eq=False)

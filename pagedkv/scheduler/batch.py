@@ -35,9 +35,9 @@ class Batch:
         self._free_rows = list(reversed(range(num_rows)))
         self._leaders = Leaders()
         self._held_prompts = HeldPrompts(tables)
-        # The sequence that last did not fit, and how many blocks were free then. Looking a long
-        # prompt up again in every step would be slow.
-        self._blocked: tuple[Sequence, int] | None = None
+        # A sequence that did not fit. Looking a long prompt up is slow, so it is not tried again
+        # until blocks return or a prompt is cached.
+        self._blocked: Sequence | None = None
 
     def fill(self, draft: Draft) -> None:
         """Give a token to each sequence that has caught up, and the rest to those that have not."""
@@ -49,7 +49,7 @@ class Batch:
             elif position < epoch.num_to_compute and (
                 position < epoch.num_reserved or self._grow(epoch, draft)
             ):
-                draft.decodes.append(epoch)
+                draft.add_entry(epoch)
         for epoch in behind:
             priority = epoch.sequence.request.priority
             self._admit_while_room(draft, more_urgent_than=priority)
@@ -104,14 +104,13 @@ class Batch:
             sequence = self.waiting.first()
             if sequence is None or sequence.request.priority >= more_urgent_than:
                 return
-            if self._blocked == (sequence, self._tables.num_free_blocks):
-                return
-            if not draft.has_room_for(sequence.request.priority):
+            if sequence is self._blocked or not draft.has_room_for(sequence.request.priority):
                 return
             if self._place(sequence, draft):
                 self.waiting.pop()
-            elif self.running or not self._held_prompts.release_one():
-                self._blocked = (sequence, self._tables.num_free_blocks)
+            elif self.running:
+                self._blocked = sequence
+            elif not self._held_prompts.release_one():
                 return
 
     def _place(self, sequence: Sequence, draft: Draft) -> bool:

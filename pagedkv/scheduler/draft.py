@@ -1,5 +1,7 @@
 """A step in the making, and how its token budget is shared."""
 
+from collections.abc import Iterable
+
 from pagedkv.scheduler.request import Epoch
 from pagedkv.scheduler.step import Admission, NewBlock, Step
 
@@ -8,18 +10,20 @@ class Draft:
     """Collects one step's decodes, then its chunks in order of rank."""
 
     def __init__(self, max_num_tokens: int) -> None:
-        self.decodes: list[Epoch] = []
         self.admissions: list[Admission] = []
         self.new_blocks: list[NewBlock] = []
         self.copies: list[tuple[int, int]] = []
         self._max_num_tokens = max_num_tokens
+        self._epochs: list[Epoch] = []
+        self._rows: list[int] = []
+        self._start_positions: list[int] = []
         self._chunks: dict[Epoch, int] = {}
         self._num_chunk_tokens = 0
         self._held_back: list[Epoch] = []
 
     @property
     def num_tokens_left(self) -> int:
-        return self._max_num_tokens - len(self.decodes) - self._num_chunk_tokens
+        return self._max_num_tokens - len(self._epochs) - self._num_chunk_tokens
 
     def has_room_for(self, priority: int) -> bool:
         """Whether a sequence of `priority` would get a chunk, after more urgent ones had theirs."""
@@ -27,50 +31,57 @@ class Draft:
             self._top_up()
         return self.num_tokens_left > 0
 
+    def add_entry(self, epoch: Epoch, num_tokens: int = 1) -> None:
+        """Append an entry, by default a decode, and move the scheduled cursor past it."""
+        self._epochs.append(epoch)
+        self._rows.append(epoch.row)
+        self._start_positions.append(epoch.num_scheduled)
+        epoch.num_scheduled += num_tokens
+
     def add_chunk(self, epoch: Epoch) -> None:
         """Let `epoch` catch up.
 
         One that needs several steps anyway takes only half of what is left, so that it does not
         hold up those behind it. It gets whatever they leave.
         """
-        if epoch.num_behind > self._max_num_tokens - len(self.decodes):
+        if epoch.num_behind > self._max_num_tokens - len(self._epochs):
             self._grant(epoch, (self.num_tokens_left + 1) // 2)
             self._held_back.append(epoch)
         else:
             self._grant(epoch, self.num_tokens_left)
 
-    def finish(self, block_size: int) -> Step | None:
-        """Freeze the step, and move each sequence's scheduled cursor past it."""
+    def finish(self, block_size: int, in_flight: Iterable[Step]) -> Step | None:
+        """Put the chunks after the decodes, and freeze the step."""
         self._top_up()
-        decodes = self.decodes.copy()
-        last_chunks: list[Epoch] = []
-        other_chunks: list[Epoch] = []
+        num_tokens = self._max_num_tokens - self.num_tokens_left
+        if not num_tokens:
+            return None
+        last_chunks: list[tuple[Epoch, int]] = []
+        other_chunks: list[tuple[Epoch, int]] = []
         for epoch, count in self._chunks.items():
             if count < epoch.num_behind:
-                other_chunks.append(epoch)
+                other_chunks.append((epoch, count))
+            elif count > 1:
+                last_chunks.append((epoch, count))
             else:
-                (decodes if count == 1 else last_chunks).append(epoch)
+                self.add_entry(epoch)
+        num_decodes = len(self._epochs)
         chunks = last_chunks + other_chunks
-        epochs = tuple(decodes + chunks)
-        if not epochs:
-            return None
-        query_lens = (1,) * len(decodes) + tuple(self._chunks[epoch] for epoch in chunks)
-        start_positions = tuple([epoch.num_scheduled for epoch in epochs])
-        for epoch, count in zip(epochs, query_lens, strict=True):
-            epoch.num_scheduled += count
+        for epoch, count in chunks:
+            self.add_entry(epoch, count)
         return Step(
-            rows=tuple([epoch.row for epoch in epochs]),
-            start_positions=start_positions,
-            query_lens=query_lens,
-            num_tokens=self._max_num_tokens - self.num_tokens_left,
-            num_decodes=len(decodes),
-            num_samples=len(decodes) + len(last_chunks),
+            rows=tuple(self._rows),
+            start_positions=tuple(self._start_positions),
+            query_lens=(1,) * num_decodes + tuple(count for _, count in chunks),
+            num_tokens=num_tokens,
+            num_decodes=num_decodes,
+            num_samples=num_decodes + len(last_chunks),
             admissions=tuple(self.admissions),
             new_blocks=tuple(self.new_blocks),
             copies=tuple(self.copies),
             block_size=block_size,
-            _epochs=epochs,
-            _num_known_tokens=tuple([epoch.sequence.length for epoch in epochs]),
+            _epochs=tuple(self._epochs),
+            _sampling_earlier=tuple(step._epochs[: step.num_samples] for step in in_flight),
         )
 
     def _grant(self, epoch: Epoch, limit: int) -> None:

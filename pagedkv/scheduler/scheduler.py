@@ -1,5 +1,6 @@
 """Continuous batching: requests go in, steps come out, and sampled tokens come back."""
 
+import functools
 import itertools
 from collections import deque
 from collections.abc import Hashable, Iterable
@@ -16,6 +17,9 @@ from pagedkv.scheduler.request import Request, Sequence
 from pagedkv.scheduler.step import Step, Update
 
 MAX_SAMPLES = 2**16
+
+# Most requests stop on the same tokens. One set for all of them stays in the processor's cache.
+_shared_set = functools.lru_cache(maxsize=16)(frozenset[int])
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,7 +67,7 @@ class Scheduler:
         self._requests: dict[Hashable, Request] = {}
         self._batch = self._new_batch()
         self._in_flight: deque[Step] = deque()
-        self._committing: Step | None = None
+        self._committing: tuple[Step, list[Update]] | None = None  # outlives an interrupt
         self._arrivals = itertools.count()
         self._num_sequences = 0
         self._num_prompt_tokens = self._num_cached_tokens = self._num_generated_tokens = 0
@@ -129,7 +133,7 @@ class Scheduler:
         """The next step, or `None` if there are no requests or all wait for a step in flight."""
         draft = Draft(self.max_num_batched_tokens)
         self._batch.fill(draft)
-        step = draft.finish(self.tables.block_size)
+        step = draft.finish(self.tables.block_size, self._in_flight)
         if step is not None:
             self._in_flight.append(step)
             self._count_prompts(step)
@@ -149,12 +153,14 @@ class Scheduler:
             raise InvalidArgumentError(
                 f"tokens has {len(sampled)} entries, but the step samples {step.num_samples}"
             )
-        self._committing = self._in_flight.popleft()
+        updates: list[Update] = []
+        self._committing = step, updates
+        self._in_flight.popleft()
         for entry in range(step.num_samples, len(step.rows)):
             epoch = step._epochs[entry]
             if epoch.sequence.epoch is epoch:
                 self._batch.commit(epoch, step.start_positions[entry] + step.query_lens[entry])
-        updates = self._append_tokens(step, sampled)
+        self._append_tokens(step, sampled, updates)
         self._num_generated_tokens += len(updates)
         self._committing = None
         return updates
@@ -184,11 +190,11 @@ class Scheduler:
         whose `commit` was cut short, since the caller may have missed a token of theirs: they are
         dropped, and their ids returned.
         """
-        lost = dict.fromkeys(self._requests_being_committed())
+        lost = dict.fromkeys(self._half_committed_ids())
         self._requests = {
             request_id: request
             for request_id, request in self._requests.items()
-            if request.unfinished and request not in lost
+            if request.unfinished and request_id not in lost
         }
         self._in_flight.clear()
         self.tables.reset()
@@ -199,7 +205,7 @@ class Scheduler:
         for request in self._requests.values():
             self._enqueue(request)
         self._committing = None
-        return [request.id for request in lost]
+        return list(lost)
 
     def stats(self) -> SchedulerStats:
         num_running = len(self._batch.running)
@@ -237,7 +243,7 @@ class Scheduler:
             prompt=prompt,
             min_length=len(prompt) + as_integer("min_tokens", min_tokens, high=max_tokens),
             max_length=max_length,
-            stop_token_ids=frozenset(as_ids("stop_token_ids", stop_token_ids)),
+            stop_token_ids=_shared_set(tuple(as_ids("stop_token_ids", stop_token_ids))),
             n=as_integer("n", n, low=1, high=MAX_SAMPLES),
             priority=as_integer("priority", priority, low=None),
             root_key=root_key(salt),
@@ -278,8 +284,7 @@ class Scheduler:
                 self._num_prompt_tokens += admission.num_prompt_tokens
                 self._num_cached_tokens += admission.num_cached_tokens
 
-    def _append_tokens(self, step: Step, tokens: Iterable[int]) -> list[Update]:
-        updates = []
+    def _append_tokens(self, step: Step, tokens: Iterable[int], updates: list[Update]) -> None:
         block_size = self.tables.block_size
         for entry, (token_id, epoch) in enumerate(zip(tokens, step._epochs, strict=False)):
             sequence = epoch.sequence
@@ -292,7 +297,6 @@ class Scheduler:
             updates.append(Update(sequence.request.id, sequence.sample, token_id, reason, entry))
             if reason is not None:
                 self._finish(sequence)
-        return updates
 
     def _finish(self, sequence: Sequence) -> None:
         request = sequence.request
@@ -302,10 +306,11 @@ class Scheduler:
         self._num_sequences -= 1
         self._batch.remove(sequence)
 
-    def _requests_being_committed(self) -> list[Request]:
-        step = self._committing
-        if step is None:
+    def _half_committed_ids(self) -> list[Hashable]:
+        if self._committing is None:
             return []
-        requests = [epoch.sequence.request for epoch in step._epochs[: step.num_samples]]
-        # An aborted request's id may belong to a new request by now.
-        return [item for item in requests if self._requests.get(item.id, item) is item]
+        step, updates = self._committing
+        live = [epoch for epoch in step._epochs if epoch.sequence.epoch is epoch]
+        return [update.request_id for update in updates] + [
+            epoch.sequence.request.id for epoch in live
+        ]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 if TYPE_CHECKING:
@@ -86,7 +86,8 @@ class Step:
     """(source, destination) blocks, for `KVCache.copy_blocks` before the forward pass."""
     block_size: int
     _epochs: tuple[Epoch, ...] = field(repr=False)
-    _num_known_tokens: tuple[int, ...] = field(repr=False)
+    _sampling_earlier: tuple[tuple[Epoch, ...], ...] = field(repr=False)
+    """The sampling entries of each step that was in flight when this one was scheduled."""
 
     @cached_property
     def request_ids(self) -> tuple[Hashable, ...]:
@@ -125,14 +126,13 @@ class Step:
     @cached_property
     def token_ids(self) -> tuple[int, ...]:
         """Per token: its id, or `PENDING_TOKEN` if it was in flight when this was scheduled."""
+        pending = set(chain.from_iterable(self._sampling_earlier))
         tokens: list[int] = []
-        for epoch, span, known in zip(
-            self._epochs, self._spans, self._num_known_tokens, strict=True
-        ):
-            if span.start < known:
-                tokens += epoch.sequence.tokens(span.start, span.stop)
-            else:
+        for epoch, span in zip(self._epochs, self._spans, strict=True):
+            if epoch in pending:
                 tokens.append(PENDING_TOKEN)
+            else:
+                tokens += epoch.sequence.tokens(span.start, span.stop)
         return tuple(tokens)
 
     @cached_property
