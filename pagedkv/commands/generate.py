@@ -122,8 +122,16 @@ def _sampling_params(record: Record, defaults: dict[str, Any]) -> SamplingParams
             raise InvalidArgumentError(f"give exactly one of {', '.join(_PROMPT_KEYS)}")
         if given.get("prompt") == "":
             raise InvalidArgumentError("prompt is empty")
-        fresh_seed = {"seed": secrets.randbits(63)}  # the engine's own seeds repeat in every run
-        return SamplingParams(**fresh_seed | defaults | _pick(given, _SAMPLING_KEYS))
+        options = {key: _whole(value) for key, value in _pick(given, _SAMPLING_KEYS).items()}
+        options = defaults | options
+        options.setdefault("seed", secrets.randbits(63))  # the engine's own repeat in every run
+        return SamplingParams(**options)
+
+
+def _whole(value: Any) -> Any:
+    """Data frames write 3 as 3.0 in a column that has gaps."""
+    is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
+    return int(value) if is_whole else value
 
 
 def _prompt(engine: LLMEngine, fields: dict[str, Any], is_chat: bool) -> dict[str, Any]:

@@ -63,7 +63,7 @@ def test_jsonl_in_and_out(llm, capsys, monkeypatch):
     records = [
         {"id": "007", "prompt": "Hi", "metadata": {"note": "\u2028\ud800"}, "seed": None},
         {"messages": messages},
-        {"prompt_token_ids": [1, 2, 3], "max_tokens": 1},
+        {"prompt_token_ids": [1, 2, 3], "max_tokens": 1.0},
     ]
     write_jsonl(records)
     assert main([*GREEDY, "--chat", "--input", "in.jsonl", "--output", "out.jsonl"]) == 0

@@ -27,7 +27,9 @@ class TorchSampler:
 
         adjusted = _lines_with(settings[:, Column.IS_ADJUSTED])
         for line in adjusted:
-            logits[line] = self._adjust(logits[line], int(rows[line]))
+            row = int(rows[line])
+            (marked,) = torch.where(self._tables.marks[row])
+            logits[line, marked] = self._adjust(logits[line, marked], row, marked)
         logits.nan_to_num_(-math.inf, math.inf, -math.inf).clamp_(max=layout.LARGEST_LOGIT)
         chosen = _choose(logits, settings)
 
@@ -37,9 +39,9 @@ class TorchSampler:
         tokens[lines] = chosen
         return tokens
 
-    def _adjust(self, logits: torch.Tensor, row: int) -> torch.Tensor:
-        """Apply biases, min_tokens and penalties."""
-        marks, settings = self._tables.marks[row], self._tables.settings[row]
+    def _adjust(self, logits: torch.Tensor, row: int, token_ids: torch.Tensor) -> torch.Tensor:
+        """Apply biases, min_tokens and penalties to the logits of `token_ids`."""
+        marks, settings = self._tables.marks[row, token_ids], self._tables.settings[row]
         floats = settings.view(torch.float32)
         counts = (marks >> layout.COUNT_SHIFT) & layout.COUNT_MASK
         slots = (marks >> layout.BIAS_SHIFT) & (layout.NUM_BIAS_SLOTS - 1)
