@@ -35,7 +35,10 @@ class DecodePlan:
         v_head_dim: int | None = None,
         kv_dtype: torch.dtype | None = None,
         window: int | None = None,
+        share_prefixes: bool = False,
     ) -> None:
+        if share_prefixes:
+            raise InvalidArgumentError("share_prefixes=True is not supported")
         self.max_batch_size = checks.integer("max_batch_size", max_batch_size, high=MAX_BATCH_SIZE)
         self.max_seq_len = checks.integer("max_seq_len", max_seq_len)
         self.block_size = checks.integer("block_size", block_size)

@@ -1,0 +1,119 @@
+"""Merging partial results by their log-sum-exp: split-KV's second stage, and `merge_states`."""
+
+import triton
+import triton.language as tl
+
+from pagedkv.attention.kernels.pdl import release_successor, wait_for_predecessor
+from pagedkv.attention.kernels.schedule import NONE, Merge, load_merge
+from pagedkv.attention.kernels.softmax import LN_2, LOG2_E, LOWEST, MINUS_INF, normalise
+from pagedkv.attention.kernels.views import Partials, Results, View, locate
+
+
+@triton.jit
+def reduce_kernel(
+    partials: Partials,
+    merges: tl.tensor,
+    results: Results,
+    L: tl.constexpr,
+    QUERIES: tl.constexpr,
+    TILE: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """The grid is (cuts, programs for each), so a row gets programs in proportion to its parts.
+
+    Few parts take wide tiles and many take tall ones, which keeps every program equally busy.
+    """
+    release_successor(PDL)
+    # The first stage released this kernel only after its own wait, so the schedule is complete.
+    merge = load_merge(merges, tl.program_id(0))
+    wait_for_predecessor(PDL)
+    if merge.num_parts > 16:
+        _reduce_row(partials, merge, results, L, QUERIES, TILE, 128)
+    elif merge.num_parts > 4:
+        _reduce_row(partials, merge, results, L, QUERIES, TILE, 16)
+    elif merge.num_parts != NONE:
+        _reduce_row(partials, merge, results, L, QUERIES, TILE, 4)
+
+
+@triton.jit(do_not_specialize=["num_parts"])
+def merge_kernel(
+    outs: View,
+    lses: View,
+    out: tl.tensor,
+    lse: tl.tensor,
+    num_parts: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+    DIMS: tl.constexpr,
+) -> None:
+    """The views are [parts, heads, 1, dim], and the grid is (heads, tiles of DIMS)."""
+    head = tl.program_id(0).to(tl.int64)
+    dims = tl.program_id(1) * DIMS + tl.arange(0, DIMS)
+    values = outs.data + head * outs.token + dims.to(tl.int64) * outs.dim
+    weights = lses.data + head * lses.token
+    merged, merged_lse = _merge(
+        (values, outs.outer, dims < HEAD_DIM), (weights, lses.outer, LOG2_E), num_parts, 4
+    )
+    tl.store(out + head * HEAD_DIM + dims, merged.to(out.dtype.element_ty), mask=dims < HEAD_DIM)
+    tl.store(lse + head, merged_lse * LN_2)
+
+
+@triton.jit
+def _reduce_row(
+    partials: Partials,
+    merge: Merge,
+    results: Results,
+    L: tl.constexpr,
+    QUERIES: tl.constexpr,
+    TILE: tl.constexpr,
+    PARTS: tl.constexpr,
+) -> None:
+    out, lse = results.out, results.lse
+    DIMS: tl.constexpr = min(TILE // PARTS, L.v_tile)
+    TILES_PER_HEAD: tl.constexpr = L.v_tile // DIMS
+    SLOT: tl.constexpr = QUERIES * L.num_heads
+    num_tiles = merge.num_queries * L.num_heads * TILES_PER_HEAD
+    team_size = (merge.num_parts - 1) * tl.num_programs(1)
+    for tile in range(merge.rank * tl.num_programs(1) + tl.program_id(1), num_tiles, team_size):
+        pair = tile // TILES_PER_HEAD  # query * num_heads + head
+        dims = tile % TILES_PER_HEAD * DIMS + tl.arange(0, DIMS)
+        index = merge.first_slot.to(tl.int64) * SLOT + pair
+        values = (partials.out + index * L.v_tile + dims, SLOT * L.v_tile, dims < L.v_tile)
+        merged, merged_lse = _merge(values, (partials.lse + index, SLOT, 1), merge.num_parts, PARTS)
+
+        token, head = merge.first_token + pair // L.num_heads, pair % L.num_heads
+        elements = locate(out, 0, token, head) + dims.to(tl.int64) * out.dim
+        tl.store(elements, merged.to(out.data.dtype.element_ty), mask=dims < L.v_head_dim)
+        if lse is not None:
+            tl.store(locate(lse, 0, token, head), merged_lse * LN_2)
+
+
+@triton.jit
+def _merge(
+    values: tl.tuple,
+    weights: tl.tuple,
+    num_parts: tl.tensor,
+    PARTS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Merge some elements of one head, giving them and a base-2 log-sum-exp.
+
+    `values` is the first part's elements, the stride between parts, and which elements exist.
+    `weights` is its log-sum-exp, the stride between parts, and the factor to base 2.
+    """
+    elements, stride, valid = values
+    first_lse, lse_stride, to_base_2 = weights
+    acc = tl.zeros(elements.shape, tl.float32)
+    largest, total = tl.full([], LOWEST, tl.float32), tl.zeros([], tl.float32)
+    for first in range(0, num_parts, PARTS):
+        parts = first + tl.arange(0, PARTS)
+        present = parts < num_parts
+        parts = parts.to(tl.int64)
+        lse = tl.load(first_lse + parts * lse_stride, mask=present, other=MINUS_INF) * to_base_2
+        mask = present[:, None] & valid[None, :]
+        part = tl.load(elements[None, :] + parts[:, None] * stride, mask=mask, other=0.0)
+        part = tl.where(lse[:, None] == MINUS_INF, 0.0, part.to(tl.float32))
+        new_largest = tl.maximum(largest, tl.max(lse))
+        weight, decay = tl.exp2(lse - new_largest), tl.exp2(largest - new_largest)
+        acc = acc * decay + tl.sum(weight[:, None] * part, 0)
+        largest, total = new_largest, total * decay + tl.sum(weight)
+    factor, merged_lse = normalise(largest, total)
+    return acc * factor, merged_lse

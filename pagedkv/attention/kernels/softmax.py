@@ -1,0 +1,247 @@
+"""The online softmax over tiles of paged keys, which decode and prefill share.
+
+A program holds `rows` (query, head) pairs that read the same KV head. Scores are kept in base 2,
+so that the exponential is one instruction.
+"""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from pagedkv.attention.kernels.views import (
+    Keys,
+    Results,
+    View,
+    find_keys,
+    load_heads,
+    locate,
+    store_heads,
+)
+
+LOG2_E = tl.constexpr(math.log2(math.e))
+LN_2 = tl.constexpr(math.log(2))
+MINUS_INF = tl.constexpr(-math.inf)
+LOWEST = tl.constexpr(-1e38)  # a finite running maximum, so that a masked tile never makes NaN
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Layout:
+    """What a kernel is compiled for. Each is made once, so that a launch can hash it by identity."""
+
+    num_heads: tl.constexpr
+    group_size: tl.constexpr
+    head_dim: tl.constexpr
+    v_head_dim: tl.constexpr
+    main: tl.constexpr  # a head of K is loaded in two parts, of `main` and `rest` elements
+    rest: tl.constexpr
+    v_tile: tl.constexpr
+    reuses_keys: tl.constexpr  # the main part of K is V
+    block_size: tl.constexpr
+    rows: tl.constexpr
+    keys: tl.constexpr
+    transposed: tl.constexpr
+    dot_bits: tl.constexpr  # 0 multiplies in the dtype of q; 16 and 32 in that kind of float
+
+
+class Scaling(NamedTuple):
+    """What multiplies the scores and the output. The last three may be None."""
+
+    scores: float
+    output: float
+    k_scale: Any  # pointers to further factors
+    v_scale: Any
+    soft_cap: Any
+
+
+class Queries(NamedTuple):
+    """A program's queries, and the keys from `first` up to `end` that each of them sees."""
+
+    main: Any  # [rows, main]
+    rest: Any  # [rows, rest]
+    scale: Any  # [rows]
+    first: Any  # [rows]
+    end: Any
+
+
+class State(NamedTuple):
+    """The running softmax of each row."""
+
+    acc: Any  # the weighted sum of values: [rows, v_tile], or its transpose
+    largest: Any  # score
+    total: Any  # of the weights
+
+
+@triton.jit
+def visible_keys(
+    positions: tl.tensor, seq_len: tl.tensor, window: tl.tensor, reach: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The first key that a query sees, and the one after its last. Both limits may be None."""
+    first = tl.zeros_like(positions)
+    end = first + seq_len
+    if window is not None:
+        first = tl.maximum(positions - (window - 1), 0)
+    if reach is not None:
+        end = tl.minimum(positions, seq_len - 1 - reach) + reach + 1
+    return first, end
+
+
+@triton.jit
+def load_queries(
+    q: View,
+    where: tl.tuple,
+    valid: tl.tensor,
+    bounds: tl.tuple,
+    scaling: Scaling,
+    L: tl.constexpr,
+) -> Queries:
+    """The queries at (outer, token, head), with the `bounds` that `visible_keys` gave."""
+    heads = locate(q, where[0], where[1], where[2])
+    main = load_heads(q, heads, valid, 0, L.main, L.head_dim)
+    rest = main
+    if L.rest > 0:
+        rest = load_heads(q, heads, valid, L.main, L.rest, L.head_dim)
+    scale = tl.full([L.rows], scaling.scores, tl.float32)
+    if scaling.k_scale is not None:
+        scale *= tl.load(scaling.k_scale).to(tl.float32)
+    if L.dot_bits == 16:
+        # fp8 widens fastest to fp16, which has less range than bf16: move each query into it.
+        largest = tl.maximum(tl.max(tl.abs(main), 1), tl.max(tl.abs(rest), 1)).to(tl.float32)
+        unit = tl.exp2(tl.floor(tl.log2(tl.maximum(largest, 1e-20))) - 8)
+        main = (main.to(tl.float32) / unit[:, None]).to(tl.float16)
+        rest = (rest.to(tl.float32) / unit[:, None]).to(tl.float16)
+        scale *= unit
+    if L.dot_bits == 32:
+        main, rest = main.to(tl.float32), rest.to(tl.float32)
+    return Queries(main, rest, scale, bounds[0], bounds[1])
+
+
+@triton.jit
+def empty_state(L: tl.constexpr) -> State:
+    return State(
+        tl.zeros([L.v_tile, L.rows] if L.transposed else [L.rows, L.v_tile], tl.float32),
+        tl.full([L.rows], LOWEST, tl.float32),
+        tl.zeros([L.rows], tl.float32),
+    )
+
+
+@triton.jit
+def attend(
+    state: State,
+    queries: Queries,
+    source: Keys,
+    start: tl.tensor,
+    end: tl.tensor,
+    soft_cap: tl.tensor,
+    L: tl.constexpr,
+    MASKED: tl.constexpr,
+) -> State:
+    """Add the keys from `start` up to `end`. Unless MASKED, they are whole tiles that all rows see.
+
+    No slot outside that range is read, since it may hold NaN, and 0 * NaN is NaN.
+    """
+    KEY_AXIS: tl.constexpr = 0 if L.transposed else 1
+    ROW_AXIS: tl.constexpr = 1 - KEY_AXIS
+    acc, largest, total = state
+    visible_end = tl.minimum(queries.end, end)
+    for first in range(start, end, L.keys):
+        keys = first + tl.arange(0, L.keys)
+        valid = keys < end if MASKED else tl.full([L.keys], True, tl.int1)
+        blocks, offsets = find_keys(source, keys, valid, L.block_size)
+
+        k_heads = locate(source.k, blocks, offsets, source.head)
+        k = load_heads(source.k, k_heads, valid, 0, L.main, L.head_dim).to(queries.main.dtype)
+        scores = _scores(queries.main, k, None, L)
+        if L.rest > 0:
+            k_rest = load_heads(source.k, k_heads, valid, L.main, L.rest, L.head_dim)
+            scores = _scores(queries.rest, k_rest.to(k.dtype), scores, L)
+        scores = _to_base_2(scores, tl.expand_dims(queries.scale, KEY_AXIS), soft_cap)
+        if MASKED:
+            key = tl.expand_dims(keys, ROW_AXIS)
+            visible = key >= tl.expand_dims(queries.first, KEY_AXIS)
+            visible &= key < tl.expand_dims(visible_end, KEY_AXIS)
+            scores = tl.where(visible, scores, MINUS_INF)
+
+        new_largest = tl.maximum(largest, tl.max(scores, KEY_AXIS))
+        weights = tl.exp2(scores - tl.expand_dims(new_largest, KEY_AXIS))
+        decay = tl.exp2(largest - new_largest)
+        largest = new_largest
+        total = total * decay + tl.sum(weights, KEY_AXIS)
+        acc *= tl.expand_dims(decay, KEY_AXIS)
+
+        if L.reuses_keys:
+            v = k
+        else:
+            v_heads = locate(source.v, blocks, offsets, source.head)
+            v = load_heads(source.v, v_heads, valid, 0, L.v_tile, L.v_head_dim).to(k.dtype)
+        if L.transposed:
+            acc = tl.dot(v.T, weights.to(v.dtype), acc, input_precision="ieee")
+        else:
+            acc = tl.dot(weights.to(v.dtype), v, acc, input_precision="ieee")
+    return State(acc, largest, total)
+
+
+@triton.jit
+def finish(state: State, scaling: Scaling, L: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The output [rows, v_tile] and its base-2 log-sum-exp: zeros and -inf if no key was seen."""
+    acc, largest, total = state
+    if L.transposed:
+        acc = acc.T
+    factor, lse = normalise(largest, total)
+    factor *= scaling.output
+    if scaling.v_scale is not None:
+        factor *= tl.load(scaling.v_scale).to(tl.float32)
+    return acc * factor[:, None], lse
+
+
+@triton.jit
+def normalise(largest: tl.tensor, total: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The factor that makes the weights sum to one, and their base-2 log-sum-exp."""
+    empty = total == 0
+    total = tl.where(empty, 1.0, total)
+    return 1 / total, tl.where(empty, MINUS_INF, largest + tl.log2(total))
+
+
+@triton.jit
+def store_result(
+    results: Results,
+    where: tl.tuple,
+    valid: tl.tensor,
+    result: tl.tuple,
+    L: tl.constexpr,
+) -> None:
+    """Store what `finish` gave at (outer, token, head), with a natural log."""
+    out, lse = results.out, results.lse
+    outer, token, head = where
+    store_heads(out, locate(out, outer, token, head), valid, result[0], L.v_head_dim)
+    if lse is not None:
+        tl.store(locate(lse, outer, token, head), result[1] * LN_2, mask=valid)
+
+
+@triton.jit
+def _scores(q: tl.tensor, k: tl.tensor, acc: tl.tensor, L: tl.constexpr) -> tl.tensor:
+    if L.transposed:
+        scores = tl.dot(k, q.T, acc, input_precision="ieee")
+    else:
+        scores = tl.dot(q, k.T, acc, input_precision="ieee")
+    return scores
+
+
+@triton.jit
+def _to_base_2(scores: tl.tensor, scale: tl.tensor, soft_cap: tl.tensor) -> tl.tensor:
+    if soft_cap is None:
+        scores *= scale * LOG2_E
+    else:
+        scores = _tanh(scores * (scale / soft_cap)) * (soft_cap * LOG2_E)
+    return scores
+
+
+@triton.jit
+def _tanh(x: tl.tensor) -> tl.tensor:
+    """Near zero the exponential form cancels, which a large cap would magnify; so use a series."""
+    decay = tl.exp2(tl.abs(x) * -2 * LOG2_E)
+    far = tl.where(x < 0, decay - 1, 1 - decay) / (1 + decay)
+    square = x * x
+    return tl.where(square < 0.01, x + x * square * (square * (2 / 15) - 1 / 3), far)

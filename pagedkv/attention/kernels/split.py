@@ -1,0 +1,88 @@
+"""Split-KV, first stage: each worker attends to its chain of key ranges."""
+
+import triton
+import triton.language as tl
+
+from pagedkv.attention.kernels import softmax
+from pagedkv.attention.kernels.pdl import release_successor, wait_for_predecessor
+from pagedkv.attention.kernels.schedule import NONE, load_item
+from pagedkv.attention.kernels.softmax import MINUS_INF, Scaling
+from pagedkv.attention.kernels.views import Keys, Operands, Partials, Results
+
+
+@triton.jit(
+    do_not_specialize=["table_stride", "window", "reach", "num_tokens"],
+    do_not_specialize_on_alignment=["tables", "used_tokens"],
+)
+def split_kernel(
+    qkv: Operands,
+    results: Results,
+    partials: Partials,
+    items: tl.tensor,
+    tables: tl.tensor,
+    table_stride: tl.tensor,
+    scaling: Scaling,
+    window: tl.tensor,
+    reach: tl.tensor,
+    used_tokens: tl.tensor,
+    num_tokens: tl.tensor,
+    L: tl.constexpr,
+    QUERIES: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """A worker has a program for each lane: a KV head, or part of a group too large for a tile.
+
+    The lanes of a worker run side by side over the same pages, so memory is read in long runs.
+    """
+    HEADS: tl.constexpr = L.rows // QUERIES
+    LANES_PER_GROUP: tl.constexpr = (L.group_size + HEADS - 1) // HEADS
+    LANES: tl.constexpr = L.num_heads // L.group_size * LANES_PER_GROUP
+    worker, lane = tl.program_id(0) // LANES, tl.program_id(0) % LANES
+    kv_head = lane // LANES_PER_GROUP
+    query = tl.arange(0, L.rows) // HEADS
+    member = lane % LANES_PER_GROUP * HEADS + tl.arange(0, L.rows) % HEADS
+    head = kv_head * L.group_size + member
+
+    wait_for_predecessor(PDL)
+    release_successor(PDL)
+    item = load_item(items, worker)
+    while item.row != NONE:
+        following = load_item(items, item.link)  # early, to hide its latency
+        token = item.first_token + query
+        valid = (member < L.group_size) & (query < item.num_queries)
+        positions = item.seq_len - item.num_queries + query
+        bounds = softmax.visible_keys(positions, item.seq_len, window, reach)
+        queries = softmax.load_queries(qkv.q, (0, token, head), valid, bounds, scaling, L)
+        source = Keys(qkv.k, qkv.v, tables, table_stride, item.row, kv_head)
+
+        state = softmax.empty_state(L)
+        state = softmax.attend(
+            state, queries, source, item.start, item.end, scaling.soft_cap, L, MASKED=True
+        )
+        result = softmax.finish(state, scaling, L)
+        if item.slot == NONE:
+            softmax.store_result(results, (0, token, head), valid, result, L)
+        else:
+            index = (item.slot.to(tl.int64) * QUERIES + query) * L.num_heads + head
+            _store_partial(partials, index, valid, result, L)
+        item = following
+
+    if used_tokens is not None:
+        nothing = tl.zeros([L.rows, L.v_tile], tl.float32), tl.full([L.rows], MINUS_INF, tl.float32)
+        first_unused = tl.load(used_tokens).to(tl.int32) + worker * QUERIES
+        for first in range(first_unused, num_tokens, tl.num_programs(0) // LANES * QUERIES):
+            padding = (member < L.group_size) & (first + query < num_tokens)
+            softmax.store_result(results, (0, first + query, head), padding, nothing, L)
+
+
+@triton.jit
+def _store_partial(
+    partials: Partials,
+    index: tl.tensor,
+    valid: tl.tensor,
+    result: tl.tuple,
+    L: tl.constexpr,
+) -> None:
+    dims = tl.arange(0, L.v_tile)[None, :]
+    tl.store(partials.out + index[:, None] * L.v_tile + dims, result[0], mask=valid[:, None])
+    tl.store(partials.lse + index, result[1], mask=valid)

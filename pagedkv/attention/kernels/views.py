@@ -1,0 +1,109 @@
+"""Addressing: strided tensors, heads and pages."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+
+class View(NamedTuple):
+    """A tensor [outer, token, head, dim] and its strides. `outer` is a block or a batch row."""
+
+    data: Any
+    outer: int
+    token: int
+    head: int
+    dim: int
+
+
+class Operands(NamedTuple):
+    q: View
+    k: View
+    v: View
+
+
+class Results(NamedTuple):
+    out: View
+    lse: View | None
+
+
+class Keys(NamedTuple):
+    """Where one KV head of one row lies."""
+
+    k: View
+    v: View
+    tables: Any  # None if each row is one block
+    table_stride: Any
+    row: Any
+    head: Any
+
+
+class Partials(NamedTuple):
+    """Float32 results for parts of rows: [slots, queries * heads, v_tile], and in base 2."""
+
+    out: Any
+    lse: Any
+
+
+@triton.jit
+def locate(view: View, outer: tl.tensor, token: tl.tensor, head: tl.tensor) -> tl.tensor:
+    """Pointers to the start of some heads. Any one product may pass 2^31."""
+    return (
+        view.data
+        + tl.cast(head, tl.int64) * view.head
+        + tl.cast(outer, tl.int64) * view.outer
+        + tl.cast(token, tl.int64) * view.token
+    )
+
+
+@triton.jit
+def find_keys(
+    source: Keys, keys: tl.tensor, valid: tl.tensor, BLOCK_SIZE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The block and offset of each key."""
+    if source.tables is None:
+        blocks, offsets = source.row, keys
+    else:
+        table = source.tables + source.row.to(tl.int64) * source.table_stride
+        positions = keys.to(tl.uint32)  # never negative, and unsigned division is a plain shift
+        blocks = tl.load(table + positions // BLOCK_SIZE, mask=valid, other=0)
+        offsets = positions % BLOCK_SIZE
+    return blocks, offsets
+
+
+@triton.jit
+def load_heads(
+    view: View,
+    heads: tl.tensor,
+    valid: tl.tensor,
+    FIRST: tl.constexpr,
+    SIZE: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+) -> tl.tensor:
+    """[heads, SIZE] from element FIRST of each head on, with zeros where there is nothing."""
+    pointers, mask = _elements(view, heads, valid, FIRST, SIZE, HEAD_DIM)
+    return tl.load(pointers, mask=mask, other=0.0)
+
+
+@triton.jit
+def store_heads(
+    view: View, heads: tl.tensor, valid: tl.tensor, values: tl.tensor, HEAD_DIM: tl.constexpr
+) -> None:
+    pointers, mask = _elements(view, heads, valid, 0, values.shape[1], HEAD_DIM)
+    tl.store(pointers, values.to(view.data.dtype.element_ty), mask=mask)
+
+
+@triton.jit
+def _elements(
+    view: View,
+    heads: tl.tensor,
+    valid: tl.tensor,
+    FIRST: tl.constexpr,
+    SIZE: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    dims = FIRST + tl.arange(0, SIZE)[None, :]
+    mask = valid[:, None]
+    if FIRST + SIZE > HEAD_DIM:
+        mask = mask & (dims < HEAD_DIM)
+    return heads[:, None] + dims.to(tl.int64) * view.dim, mask

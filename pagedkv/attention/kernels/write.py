@@ -1,0 +1,62 @@
+"""The kernel that stores new keys and values in their slots."""
+
+import triton
+import triton.language as tl
+
+from pagedkv.attention.kernels.pdl import release_successor, wait_for_predecessor
+from pagedkv.attention.kernels.views import load_heads, locate, store_heads
+
+FP8_MAX = tl.constexpr(448.0)
+
+
+@triton.jit(
+    do_not_specialize=["block_size", "num_blocks"], do_not_specialize_on_alignment=["slots"]
+)
+def write_kernel(
+    keys: tl.tuple,
+    values: tl.tuple,
+    slots: tl.tensor,
+    block_size: tl.tensor,
+    num_blocks: tl.tensor,
+    NUM_HEADS: tl.constexpr,
+    HEADS: tl.constexpr,
+    K_DIM: tl.constexpr,
+    V_DIM: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """The grid is (tokens, tiles of HEADS). `keys` and `values` are each (new, cache, scale).
+
+    V_DIM is 0 where the values are part of the keys.
+    """
+    wait_for_predecessor(PDL)
+    release_successor(PDL)
+    token = tl.program_id(0)
+    heads = tl.program_id(1) * HEADS + tl.arange(0, HEADS)
+    slot = tl.load(slots + token)
+    block, offset = slot // block_size, slot % block_size
+    if (slot >= 0) & (block < num_blocks):
+        _copy(keys, token, block, offset, heads, heads < NUM_HEADS, K_DIM)
+        if V_DIM > 0:
+            _copy(values, token, block, offset, heads, heads < NUM_HEADS, V_DIM)
+
+
+@triton.jit
+def _copy(
+    job: tl.tuple,
+    token: tl.tensor,
+    block: tl.tensor,
+    offset: tl.tensor,
+    heads: tl.tensor,
+    valid: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+) -> None:
+    new, cache, scale = job[0], job[1], job[2]
+    SIZE: tl.constexpr = triton.next_power_of_2(HEAD_DIM)
+    data = load_heads(new, locate(new, 0, token, heads), valid, 0, SIZE, HEAD_DIM)
+    if scale[1] is not None:
+        data = tl.div_rn(data.to(tl.float32), tl.load(scale[1]).to(tl.float32))
+    if scale[0] is not None:
+        data = tl.div_rn(data.to(tl.float32), scale[0])
+    if cache.data.dtype.element_ty.is_fp8():
+        data = tl.minimum(tl.maximum(data.to(tl.float32), -FP8_MAX), FP8_MAX)
+    store_heads(cache, locate(cache, block, offset, heads), valid, data, HEAD_DIM)

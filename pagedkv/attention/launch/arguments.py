@@ -1,0 +1,94 @@
+"""The arguments that several kernels take."""
+
+import functools
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from pagedkv.attention.call import Call, Scale, values_in_keys
+from pagedkv.attention.checks import FP8
+from pagedkv.attention.kernels.softmax import Layout, Scaling
+from pagedkv.attention.kernels.views import Operands, Results, View
+from pagedkv.attention.runtime import Hardware
+from pagedkv.attention.tiles import HeadShape, padded
+
+
+def view(tensor: Tensor) -> View:
+    """Of [outer, token, head, dim], or of [token, head, dim]."""
+    strides = tensor.stride()
+    return View(tensor, *strides) if len(strides) == 4 else View(tensor, 0, *strides)
+
+
+def qkv(call: Call) -> Operands:
+    return Operands(view(call.q), view(call.k_cache), view(call.v_cache))
+
+
+def results(call: Call) -> Results:
+    return Results(view(call.out), None if call.lse is None else view(call.lse[..., None]))
+
+
+def table_stride(call: Call) -> int:
+    return 0 if call.block_tables is None else call.block_tables.stride(0)
+
+
+def split_scale(scale: Scale) -> tuple[float | None, Tensor | None]:
+    """A scale as a number known to the host, or as a tensor for the kernel to load."""
+    return (None, scale) if isinstance(scale, Tensor) else (scale, None)
+
+
+def scaling(call: Call) -> Scaling:
+    k_factor, k_tensor = split_scale(call.k_scale)
+    v_factor, v_tensor = split_scale(call.v_scale)
+    scores = call.scale * (k_factor or 1.0)
+    return Scaling(scores, v_factor or 1.0, k_tensor, v_tensor, call.soft_cap)
+
+
+def head_shape(call: Call) -> HeadShape:
+    q, k_cache, v_cache = call.q, call.k_cache, call.v_cache
+    _, _, num_kv_heads, head_dim = k_cache.shape
+    return HeadShape(
+        q.shape[-2],
+        num_kv_heads,
+        head_dim,
+        v_cache.shape[3],
+        q.dtype,
+        k_cache.dtype,
+        values_in_keys(k_cache, v_cache),
+    )
+
+
+def block_size(call: Call) -> int:
+    """0 for a contiguous cache, whose length must not be compiled in."""
+    return 0 if call.block_tables is None else call.k_cache.shape[1]
+
+
+def stages(paged_stages: int, call: Call) -> int:
+    """With no table to load first, half the stages give as many K/V buffers."""
+    return (paged_stages + 1) // 2 if call.block_tables is None else paged_stages
+
+
+@functools.cache
+def layout(
+    card: Hardware, shape: HeadShape, block_size: int, rows: int, keys: int, transposed: bool
+) -> Layout:
+    dot_bits = 0
+    if shape.dtype == torch.bfloat16 and card.name == "interpreter":
+        dot_bits = 32  # the interpreter multiplies bf16 wrongly
+    elif shape.dtype == torch.bfloat16 and shape.kv_dtype == FP8:
+        dot_bits = 16
+    fields = (
+        shape.num_heads,
+        shape.group_size,
+        shape.head_dim,
+        shape.v_head_dim,
+        *shape.key_parts,
+        padded(shape.v_head_dim),
+        shape.reuses_keys,
+        block_size,
+        rows,
+        keys,
+        transposed,
+        dot_bits,
+    )
+    return Layout(*map(tl.constexpr, fields))

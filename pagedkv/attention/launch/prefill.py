@@ -1,0 +1,56 @@
+"""Prefill and dense attention: long rows by tiles of queries, short rows split over keys."""
+
+import triton
+
+from pagedkv.attention import runtime, tiles
+from pagedkv.attention.call import Call
+from pagedkv.attention.kernels.prefill import dense_kernel, ragged_kernel
+from pagedkv.attention.launch import arguments, split_kv
+from pagedkv.attention.tiles import SHORT_QUERIES
+
+
+def prefill(call: Call) -> None:
+    if call.query_starts is None or _only_long_rows(call):
+        _long_rows(call, min_queries=1)
+        return
+    split_kv.short_rows(call)
+    if call.q.shape[0] > SHORT_QUERIES:
+        _long_rows(call, min_queries=SHORT_QUERIES + 1)
+
+
+def _only_long_rows(call: Call) -> bool:
+    """Whether the hint leaves no room for a short row. If it is wrong, those rows are just slow."""
+    longest = call.max_query_len or 0
+    return longest > SHORT_QUERIES and call.q.shape[0] == call.batch_size * longest
+
+
+def _long_rows(call: Call, *, min_queries: int) -> None:
+    portable(call, min_queries=min_queries)
+
+
+def portable(call: Call, *, min_queries: int) -> None:
+    device, num_queries = call.q.device, call.q.shape[-3]
+    card, shape = runtime.hardware(device), arguments.head_shape(call)
+    chosen = tiles.prefill_tiles(card, shape, call.max_query_len or num_queries)
+    layout = arguments.layout(
+        card, shape, arguments.block_size(call), chosen.rows, chosen.keys, transposed=False
+    )
+    num_pairs = num_queries * shape.group_size
+    if call.query_starts is None:
+        seq_len = call.k_cache.shape[1]
+        offset = seq_len - num_queries if call.query_offset is None else call.query_offset
+        kernel, num_tiles = dense_kernel, call.batch_size * triton.cdiv(num_pairs, chosen.rows)
+        rows: tuple[object, ...] = (num_queries, seq_len, offset)
+    else:
+        kernel, num_tiles = ragged_kernel, num_pairs // chosen.rows + call.batch_size
+        rows = (
+            call.block_tables, arguments.table_stride(call), call.seq_lens, call.query_starts,
+            call.batch_size, min_queries,
+        )  # fmt: skip
+    runtime.launch(
+        kernel, (num_tiles * shape.num_kv_heads,), device,
+        arguments.qkv(call), arguments.results(call), *rows, arguments.scaling(call),
+        call.window, call.reach,
+        L=layout, PDL=card.has_pdl,
+        num_warps=chosen.warps, num_stages=arguments.stages(chosen.stages, call),
+    )  # fmt: skip

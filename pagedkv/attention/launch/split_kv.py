@@ -1,0 +1,170 @@
+"""Split-KV attention: schedule, attend to the parts, and reduce them."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+
+from pagedkv.attention import runtime, tiles
+from pagedkv.attention.call import Call, Splitting, Workspace
+from pagedkv.attention.kernels.reduce import reduce_kernel
+from pagedkv.attention.kernels.schedule import RECORD_SIZE, balance_kernel, cut_evenly_kernel
+from pagedkv.attention.kernels.split import split_kernel
+from pagedkv.attention.kernels.views import Partials
+from pagedkv.attention.launch import arguments
+from pagedkv.attention.runtime import Hardware
+from pagedkv.attention.tiles import SHORT_QUERIES, DecodeTiles, HeadShape, padded
+
+INVARIANT_MAX_SPLITS = 32
+INVARIANT_MIN_KEYS = 512
+SCHEDULE_CHUNK = 256
+
+
+class _Setup(NamedTuple):
+    """How one head shape is laid over one card."""
+
+    card: Hardware
+    shape: HeadShape
+    tiles: DecodeTiles
+    queries: int  # the most in a row
+    rows: int  # of a program's tile
+    lanes: int  # programs that together cover all heads
+    workers: int  # sets of lanes that fill the card once
+
+
+def decode(call: Call, splitting: Splitting) -> None:
+    assert call.seq_lens is not None
+    device = call.q.device
+    card, shape = runtime.hardware(device), arguments.head_shape(call)
+    num_splits, batch_invariant, max_seq_len, workspace = splitting
+    if batch_invariant:
+        chosen = tiles.decode_rule(card, shape)  # a tuned entry would depend on the batch
+    else:
+        max_seq_len = max_seq_len or call.capacity
+        chosen = tiles.decode_tiles(card, shape, call.batch_size, max_seq_len)
+    setup = _setup(card, shape, chosen, 1)
+    if batch_invariant and num_splits is None:
+        most = min(INVARIANT_MAX_SPLITS, setup.workers, call.capacity // INVARIANT_MIN_KEYS)
+        workspace = _cut_evenly(call, setup, max(most, 1), INVARIANT_MIN_KEYS)
+    elif num_splits := num_splits or chosen.num_splits:
+        workspace = _cut_evenly(call, setup, num_splits, 1)
+    elif workspace is None:
+        workspace = _balance_call(call, setup)
+    _attend(call, setup, workspace, may_split=num_splits != 1)
+
+
+def short_rows(call: Call) -> None:
+    """The rows of a prefill call that have at most SHORT_QUERIES queries, and its padding."""
+    card, shape = runtime.hardware(call.q.device), arguments.head_shape(call)
+    setup = _setup(card, shape, tiles.decode_rule(card, shape, SHORT_QUERIES), SHORT_QUERIES)
+    _attend(call, setup, _balance_call(call, setup), may_split=True)
+
+
+def prepare_plan(
+    shape: HeadShape, max_batch_size: int, max_seq_len: int, device: torch.device
+) -> tuple[Workspace, int, int]:
+    """A plan's workspace, and the `row_cost` and `min_keys` that it gives to `balance`."""
+    card = runtime.hardware(device)
+    setup = _setup(card, shape, tiles.decode_tiles(card, shape, max_batch_size, max_seq_len), 1)
+    workspace = _balanced_workspace(setup, max_batch_size, device)
+    # Calls that are replayed before the first update then find no work, rather than garbage.
+    workspace.items.fill_(-1)
+    workspace.merges.fill_(-1)
+    return workspace, setup.tiles.keys, setup.tiles.min_keys
+
+
+def balance(
+    items: Tensor,
+    merges: Tensor,
+    seq_lens: Tensor,
+    query_starts: Tensor | None,
+    window: int | None,
+    row_cost: int,
+    min_keys: int,
+) -> None:
+    """Write the schedule that gives every worker the same load."""
+    device = seq_lens.device
+    runtime.launch(
+        balance_kernel, (merges.shape[0],), device,
+        items, merges, seq_lens, query_starts, seq_lens.shape[0], window, row_cost, min_keys,
+        MAX_QUERIES=SHORT_QUERIES, CHUNK=SCHEDULE_CHUNK, PDL=runtime.hardware(device).has_pdl,
+        num_warps=8, num_stages=1,
+    )  # fmt: skip
+
+
+@functools.cache
+def _setup(card: Hardware, shape: HeadShape, chosen: DecodeTiles, queries: int) -> _Setup:
+    rows = padded(min(queries * shape.group_size, chosen.max_rows))
+    lanes = shape.num_kv_heads * triton.cdiv(shape.group_size, rows // queries)
+    workers = max(1, card.num_sms * chosen.programs_per_sm // lanes)
+    # Leaving a few SMs idle costs no bandwidth, and common batches then divide without remainder.
+    if (power := 1 << workers.bit_length() - 1) >= 0.95 * workers:
+        workers = power
+    return _Setup(card, shape, chosen, queries, rows, lanes, workers)
+
+
+def _balance_call(call: Call, setup: _Setup) -> Workspace:
+    assert call.seq_lens is not None
+    workspace = _balanced_workspace(setup, call.batch_size, call.q.device)
+    balance(
+        workspace.items, workspace.merges, call.seq_lens, call.query_starts, call.window,
+        setup.tiles.keys, setup.tiles.min_keys,
+    )  # fmt: skip
+    return workspace
+
+
+def _cut_evenly(call: Call, setup: _Setup, max_parts: int, min_keys: int) -> Workspace:
+    workers = call.batch_size * max_parts
+    workspace = _allocate(setup, workers, workers, workers if max_parts > 1 else 1, call.q.device)
+    runtime.launch(
+        cut_evenly_kernel, (triton.cdiv(workers, SCHEDULE_CHUNK),), call.q.device,
+        workspace.items, workspace.merges, call.seq_lens, call.batch_size, call.window, max_parts,
+        min_keys, CHUNK=SCHEDULE_CHUNK, PDL=setup.card.has_pdl,
+    )  # fmt: skip
+    return workspace
+
+
+def _balanced_workspace(setup: _Setup, batch_size: int, device: torch.device) -> Workspace:
+    """Only a worker's first and last item can be part of a split row, hence two slots each."""
+    return _allocate(setup, setup.workers, setup.workers + batch_size, 2 * setup.workers, device)
+
+
+def _allocate(
+    setup: _Setup, workers: int, items: int, slots: int, device: torch.device
+) -> Workspace:
+    pairs, v_tile = setup.queries * setup.shape.num_heads, padded(setup.shape.v_head_dim)
+    return Workspace(
+        torch.empty(items, RECORD_SIZE.value, dtype=torch.int32, device=device),
+        torch.empty(workers, RECORD_SIZE.value, dtype=torch.int32, device=device),
+        torch.empty(slots, pairs, v_tile, dtype=torch.float32, device=device),
+        torch.empty(slots, pairs, dtype=torch.float32, device=device),
+    )
+
+
+def _attend(call: Call, setup: _Setup, workspace: Workspace, *, may_split: bool) -> None:
+    card, shape, chosen, queries, rows, lanes, _ = setup
+    device, workers = call.q.device, workspace.merges.shape[0]
+    layout = arguments.layout(
+        card, shape, arguments.block_size(call), rows, chosen.keys, chosen.transposed
+    )
+    results = arguments.results(call)
+    partials = Partials(workspace.partial_out, workspace.partial_lse)
+    runtime.launch(
+        split_kernel, (lanes * workers,), device,
+        arguments.qkv(call), results, partials, workspace.items,
+        call.block_tables, arguments.table_stride(call), arguments.scaling(call),
+        call.window, call.reach,
+        None if call.query_starts is None else call.query_starts[-1:], call.q.shape[0],
+        L=layout, QUERIES=queries, PDL=card.has_pdl,
+        num_warps=chosen.warps, num_stages=arguments.stages(chosen.stages, call),
+    )  # fmt: skip
+    if may_split and workers > 1:
+        per_cut = card.num_sms * chosen.reduce_programs_per_sm // (workers - 1)
+        runtime.launch(
+            reduce_kernel, (workers - 1, max(1, min(per_cut, queries * shape.num_heads))), device,
+            partials, workspace.merges, results,
+            L=layout, QUERIES=queries, TILE=chosen.reduce_tile, PDL=card.has_pdl,
+            num_warps=chosen.reduce_warps, num_stages=1,
+        )  # fmt: skip
