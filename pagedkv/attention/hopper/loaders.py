@@ -1,0 +1,156 @@
+"""The two warps that feed the kernel: one draws work and fetches Q and K, the other fetches V.
+
+Slots past a row's end may hold NaN, which a weight of zero does not cancel, so they must never
+reach shared memory. The copy of the last piece therefore starts early, so as to end on the last
+key. That leaves a gap before its keys, which holds zeros (TMA's fill for rows before a block's
+first) or earlier keys again, and which the consumers mask. Pieces after it are all zeros:
+
+    keys 0 to 21, pieces of 8:   | 0 ... 7 | 8 ... 15 | gap gap 16 ... 21 | zeros |
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+
+from pagedkv.attention.hopper.channel import Channel, reserve
+from pagedkv.attention.hopper.schedule import (
+    Work,
+    draw_item,
+    find_work,
+    first_key,
+    key_tiles,
+    receive_work,
+    send_work,
+)
+
+
+class Stream(NamedTuple):
+    """A tensor [batch or blocks, tokens, heads, dim], and the channel that its tiles go through."""
+
+    source: tma.tensor_descriptor
+    channel: Channel
+
+
+class Tables(NamedTuple):
+    entries: gl.tensor | None
+    row_stride: gl.tensor
+
+
+@gluon.jit
+def load_queries_and_keys(
+    plan: gl.tensor,
+    works: Channel,
+    queries: Stream,
+    keys: Stream,
+    tables: Tables,
+    window: gl.tensor | None,
+    DENSE: gl.constexpr,
+    CONFIG: gl.constexpr,
+) -> None:
+    """Draw items until none is left. The closing item gets a Q and a K too, but no V."""
+    CONSUMERS: gl.constexpr = CONFIG.consumers
+    work, rank = find_work(plan, gl.program_id(0), gl.to_tensor(0), CONFIG)
+    num_items = 0
+    num_tiles = 0
+    more = True
+    while more:
+        send_work(works, num_items, work)
+        for consumer in gl.static_range(CONSUMERS):
+            stage = _expect_tile(queries.channel, num_items * CONSUMERS + consumer)
+            token = work.token + consumer * 64 // CONFIG.pack
+            _copy_piece(queries, stage, 0, work.row if DENSE else 0, token, work.head)
+        num_tiles = _load_tiles(keys, num_tiles, work, tables, window, CONFIG)
+        num_items += 1
+        more = work.num_queries > 0
+        work, rank = find_work(plan, draw_item(plan), rank, CONFIG)
+
+
+@gluon.jit
+def load_values(
+    works: Channel, values: Stream, tables: Tables, window: gl.tensor | None, CONFIG: gl.constexpr
+) -> None:
+    work = receive_work(works, 0)
+    num_items = 1
+    num_tiles = 0
+    while work.num_queries > 0:
+        num_tiles = _load_tiles(values, num_tiles, work, tables, window, CONFIG)
+        work = receive_work(works, num_items)
+        num_items += 1
+
+
+@gluon.jit
+def _load_tiles(
+    stream: Stream,
+    count: gl.tensor,
+    work: Work,
+    tables: Tables,
+    window: gl.tensor | None,
+    CONFIG: gl.constexpr,
+) -> gl.tensor:
+    """Send the item's tiles, last first, and return the channel's new count."""
+    PIECES: gl.constexpr = CONFIG.keys // CONFIG.piece
+    first, start = key_tiles(work, window, CONFIG)
+    while start >= first:
+        places = []  # looked up before the wait for a stage, which hides the table's latency
+        for piece in gl.static_range(PIECES):
+            places += [_find_piece(start + piece * CONFIG.piece, work, tables, window, CONFIG)]
+        stage = _expect_tile(stream.channel, count)
+        for piece in gl.static_range(PIECES):
+            block, offset = places[piece]
+            _copy_piece(stream, stage, piece, block, offset, work.head // CONFIG.group)
+        count += 1
+        start -= CONFIG.keys
+    return count
+
+
+@gluon.jit
+def _find_piece(
+    key: gl.tensor, work: Work, tables: Tables, window: gl.tensor | None, CONFIG: gl.constexpr
+) -> tuple[gl.tensor, gl.tensor]:
+    """The block, and the offset in it, from which to copy the piece that starts at `key`."""
+    seen = (key < work.key_stop) & (key + CONFIG.piece > first_key(work, window))
+    if CONFIG.block_size is None:
+        block = work.row
+        offset = key
+    else:
+        table = tables.entries + work.row.to(gl.int64) * tables.row_stride
+        block = gl.load(table + key // CONFIG.block_size, seen, 0).to(gl.int32)
+        offset = key % CONFIG.block_size
+    gap = gl.maximum(key + CONFIG.piece - work.key_stop, 0)
+    return block, gl.where(seen, offset - gap, -CONFIG.piece)
+
+
+@gluon.jit
+def _expect_tile(channel: Channel, count: gl.tensor) -> gl.tensor:
+    """Reserve a stage, whose barrier is to open when a whole tile has arrived."""
+    stage = reserve(channel, count)
+    BYTES: gl.constexpr = 2 * channel.buffers.shape[1] * channel.buffers.shape[2]
+    mbarrier.expect(channel.full.index(stage), BYTES)
+    return stage
+
+
+@gluon.jit
+def _copy_piece(
+    stream: Stream,
+    stage: gl.tensor,
+    piece: gl.constexpr,
+    block: gl.tensor,
+    token: gl.tensor,
+    head: gl.tensor,
+) -> None:
+    """Start to copy some rows of a tile. It lies in slabs of columns, each a copy of its own."""
+    source, channel = stream
+    TOKENS: gl.constexpr = source.block_shape[1]
+    HEADS: gl.constexpr = source.block_shape[2]
+    SLAB: gl.constexpr = source.block_shape[3]
+    PIECES: gl.constexpr = channel.buffers.shape[1] // (TOKENS * HEADS)
+    SLABS: gl.constexpr = channel.buffers.shape[2] // SLAB
+    boxes = channel.buffers.index(stage)._reinterpret(
+        source.dtype, [SLABS * PIECES, 1, TOKENS, HEADS, SLAB], source.layout
+    )
+    for slab in gl.static_range(SLABS):
+        box = boxes.index(slab * PIECES + piece)
+        corner = [block, token, head, slab * SLAB]
+        tma.async_copy_global_to_shared(source, corner, channel.full.index(stage), box)

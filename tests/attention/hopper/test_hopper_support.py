@@ -1,0 +1,59 @@
+"""What can be checked without the card: which calls are taken, and that the kernel compiles."""
+
+import pytest
+import torch
+
+from pagedkv.attention.hopper import prefill
+from tests.attention.hopper.calls import RAGGED, dense_call, paged_call
+from tests.offline import compiled_kernels
+
+triton = pytest.importorskip("triton")
+
+
+@pytest.fixture
+def call(monkeypatch):
+    monkeypatch.setattr(prefill, "is_available", lambda device: True)
+    return paged_call([(20, 40)], device="cpu")
+
+
+def test_declines_without_the_card():
+    assert not prefill.supports(paged_call([(20, 40)], device="cpu"))
+
+
+def test_takes_paged_and_dense_calls(call):
+    assert prefill.supports(call)
+    assert prefill.supports(dense_call(1, 5, 9, device="cpu"))
+
+
+DECLINED = {
+    "float32": lambda call: {"q": call.q.float()},
+    "fp8": lambda call: {"k_cache": call.k_cache.to(torch.float8_e4m3fn)},
+    "scaled cache": lambda call: {"v_scale": 2.0},
+    "negative scale": lambda call: {"scale": -1.0},
+    "decode": lambda call: {"query_starts": None},
+    "far offset": lambda call: {"query_offset": 2**31},
+    "small blocks": lambda call: {"k_cache": call.k_cache[:, :4]},
+    "misaligned": lambda call: {"q": call.q[..., 4:68]},
+    "ragged head": lambda call: {"out": call.out[..., :100]},
+    "spread head": lambda call: {"v_cache": call.v_cache[..., ::2]},
+    "wide head": lambda call: {"q": call.q.repeat(1, 1, 4)},
+    "broadcast": lambda call: {"q": call.q[:, :1].expand(-1, 8, -1)},
+    "no tokens": lambda call: {"q": call.q[:0]},
+}
+
+
+@pytest.mark.parametrize("change", DECLINED)
+def test_declines(call, change):
+    assert not prefill.supports(call._replace(**DECLINED[change](call)))
+
+
+def launches():
+    prefill.run(paged_call(RAGGED, device="cpu", window=4, soft_cap=2.0), min_queries=1)
+    prefill.run(paged_call(RAGGED, device="cpu", dims=(256, 256)), min_queries=1)
+    prefill.run(dense_call(2, 3, 128, device="cpu"), min_queries=1)
+
+
+@pytest.mark.skipif(not triton.__version__.startswith("3.6."), reason="written for Triton 3.6")
+def test_compiles_and_fits_shared_memory():
+    names = compiled_kernels("sm_90", "tests.attention.hopper.test_hopper_support:launches")
+    assert names == {"plan_prefill", "hopper_prefill"}
