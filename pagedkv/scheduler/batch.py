@@ -1,7 +1,6 @@
 """Moves sequences between the queue and the rows, and gives them their blocks."""
 
 import bisect
-from array import array
 from collections.abc import Iterable
 
 from pagedkv.cache import BlockTableManager
@@ -124,7 +123,7 @@ class Batch:
             self._admit(epoch, None, draft)
             return True
 
-        tokens = request.prompt + array("Q", sequence.output)
+        tokens = sequence.all_tokens()
         prefix = Prefix(tokens, tables.block_size, [request.root_key])
         shareable = prefix if tables.prefix_caching else None
         num_needed = -(-len(tokens) // tables.block_size)
@@ -175,7 +174,7 @@ class Batch:
                 row=epoch.row,
                 request_id=sequence.request.id,
                 sample=sequence.sample,
-                token_ids=(*sequence.request.prompt, *sequence.output),
+                token_ids=memoryview(sequence.all_tokens()).toreadonly(),
                 num_prompt_tokens=len(sequence.request.prompt),
                 num_cached_tokens=num_cached,
                 block_table=tuple(epoch.blocks),

@@ -54,6 +54,9 @@ class Sequence:
         """Whether it may skip prompt tokens that are cached."""
         return self.request.reuse_prefix or self.sample > 0 or bool(self.output)
 
+    def all_tokens(self) -> array[int]:
+        return self.request.prompt + array("Q", self.output)
+
     def tokens(self, start: int, end: int) -> list[int]:
         prompt = self.request.prompt
         output = self.output[max(start - len(prompt), 0) : max(end - len(prompt), 0)]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate, chain
@@ -25,8 +25,8 @@ class Admission(NamedTuple):
     request_id: Hashable
     sample: int
     """Which of the request's `n` samples this is."""
-    token_ids: tuple[int, ...]
-    """The prompt, then the output committed so far."""
+    token_ids: Sequence[int]
+    """The prompt, then the output committed so far. A read-only buffer, which NumPy can wrap."""
     num_prompt_tokens: int
     num_cached_tokens: int
     """The leading tokens whose K and V are in the cache already."""
