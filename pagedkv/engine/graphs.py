@@ -48,10 +48,11 @@ class Graphs:
             # torch.cuda.graph() would sync and empty the allocator's cache for every graph.
             graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
-                results = tuple(map(_borrow, forward(shape)))
+                results = tuple(result.contiguous() for result in forward(shape))
             finally:
                 graph.capture_end()
-            self._graphs[shape] = graph, results
+            self._graphs[shape] = graph, tuple(map(_borrow, results))
+            del results
 
     def replay(self, shape: Shape) -> tuple[Tensor, ...]:
         graph, results = self._graphs[shape]
@@ -71,7 +72,6 @@ def _sizes(largest: int, *, first: int, min_gap: int, per_doubling: int) -> list
 
 def _borrow(tensor: Tensor) -> Tensor:
     """A view that does not own its memory, so that the pool can give it to other graphs too."""
-    tensor = tensor.contiguous()
     memory = types.SimpleNamespace(
         __cuda_array_interface__={
             "data": (tensor.data_ptr(), False),

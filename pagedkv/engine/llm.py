@@ -33,6 +33,8 @@ class LLM:
         use_tqdm: bool = True,
     ) -> list[RequestOutput]:
         """One finished output for each prompt, in order. All are checked before any runs."""
+        if self.llm_engine.has_unfinished_requests():  # their outputs would be lost
+            raise InvalidArgumentError("llm_engine has unfinished requests: finish or abort them")
         batch = as_batch(prompts)
         params = _one_for_each(sampling_params, len(batch))
         requests = _each(

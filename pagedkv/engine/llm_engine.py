@@ -27,7 +27,7 @@ from pagedkv.engine.request import Request
 from pagedkv.engine.runner import LaunchedStep, Runner
 from pagedkv.engine.sampling.params import SamplingParams, checked_params, ending_token_ids
 from pagedkv.engine.text.detokenizer import Vocabulary
-from pagedkv.errors import EngineStoppedError, InvalidArgumentError
+from pagedkv.errors import BackendError, EngineStoppedError, InvalidArgumentError
 from pagedkv.scheduler import Scheduler, Step
 
 
@@ -81,7 +81,7 @@ class LLMEngine:
         runner = Runner(
             loaded,
             limits,
-            backend=backends.resolve(settings.attention_backend, loaded.device),
+            backend=_resolve_backend(settings.attention_backend, loaded.device),
             kv_dtype=settings.kv_dtype(loaded.dtype),
         )
         used_bytes = max(0, allocated_bytes() - others_bytes)
@@ -288,6 +288,13 @@ class LLMEngine:
                 self._scheduler.abort(request)
                 request.state.finish("abort")
                 self._changed[request] = None
+
+
+def _resolve_backend(name: str | None, device: torch.device) -> str:
+    try:
+        return backends.resolve(name, device)
+    except BackendError as error:
+        raise BackendError(f"attention_backend: {error}") from None
 
 
 def _check_request_id(request_id: object) -> str:

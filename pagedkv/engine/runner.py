@@ -14,7 +14,7 @@ from pagedkv.engine.model import LoadedModel
 from pagedkv.engine.options import Limits
 from pagedkv.engine.request import Request
 from pagedkv.engine.rows import DeviceRows, Shape
-from pagedkv.engine.sampling.logprobs import LogprobTensors, prompt_logprobs
+from pagedkv.engine.sampling.logprobs import PROMPT_CHUNK_TOKENS, LogprobTensors, prompt_logprobs
 from pagedkv.engine.sampling.rows import RowSetup
 from pagedkv.engine.sampling.sampler import Sampler
 from pagedkv.engine.scoring import PromptScores, Scorer
@@ -77,7 +77,7 @@ class Runner:
             shape = Shape(limits.max_num_batched_tokens, limits.max_num_seqs, is_decode=False)
             hidden, _logits, tokens = self._forward(shape)
             self._forward(Shape(limits.max_num_seqs, limits.max_num_seqs, is_decode=True))
-            lines = hidden[:256]
+            lines = hidden[:PROMPT_CHUNK_TOKENS]
             next_tokens = tokens[:1].expand(len(lines))
             prompt_logprobs(self._model.compute_logits, lines, next_tokens, max_logprobs)
 

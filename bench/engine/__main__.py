@@ -1,0 +1,66 @@
+"""Run the whole-engine cases, and write the results as JSON. docs/engine.md gives the method.
+
+python -m bench.engine
+python -m bench.engine --models Qwen3-0.6B --engines pagedkv --cases batch
+"""
+
+import argparse
+import json
+import multiprocessing
+import re
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from bench.engine import models
+from bench.engine.runs import CASES, ENGINES
+
+FORMAT_VERSION = 1
+RESULTS = Path(__file__).parents[1] / "results"
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python -m bench.engine", description=__doc__.split("\n")[0])
+    add = parser.add_argument
+    add("--models", nargs="+", choices=models.CONFIGS, default=["Qwen3-0.6B", "Qwen3-8B"])
+    add("--engines", nargs="+", choices=ENGINES, default=list(ENGINES))
+    add("--cases", nargs="+", choices=CASES, default=CASES)
+    add("--options", type=json.loads, default={}, help="pagedkv's engine options, as JSON")
+    add("--peer-seconds", type=float, default=600, help="when to stop a case of transformers'")
+    add("--scale", type=float, default=1, help="the share of requests and of output to keep")
+    add("--output", type=Path, help="by default a file in bench/results, named for the card")
+    return parser.parse_args()
+
+
+def _rounded(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _rounded(item) for key, item in value.items()}
+    return round(value, 3) if isinstance(value, float) else value
+
+
+def _default_output(runs: list[dict[str, Any]]) -> Path:
+    card = next((run["machine"]["card"] for run in runs if "machine" in run), "unknown")
+    return RESULTS / f"engine-{re.sub('[^a-z0-9]+', '-', card.lower())}.json"
+
+
+def main() -> None:
+    args = parse_arguments()
+    runs: list[dict[str, Any]] = []
+    for engine in args.engines:
+        for name in args.models:
+            # A process for each run, so that start-up is timed from nothing and memory returns.
+            process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+            with tempfile.TemporaryDirectory() as folder, process:
+                models.write_folder(name, Path(folder))
+                job = process.submit(ENGINES[engine], name, Path(folder), args, time.time())
+                runs.append({"engine": engine, "model": name, **_rounded(job.result())})
+            print(json.dumps(runs[-1]), flush=True)
+            settings = {"format": FORMAT_VERSION, "options": args.options, "scale": args.scale}
+            output = args.output or _default_output(runs)
+            output.write_text(json.dumps(settings | {"runs": runs}, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,119 @@
+"""Padding to fixed shapes, and all that only a GPU has: graphs, its stream and its memory."""
+
+import gc
+import random
+
+import pytest
+import torch
+
+from pagedkv import LLM, LLMEngine, SamplingParams
+from pagedkv.engine.graphs import Buckets
+from pagedkv.engine.options import Limits
+from pagedkv.errors import InvalidArgumentError
+
+SMALL = {"max_num_seqs": 50, "max_num_batched_tokens": 100, "max_model_len": 256, "block_size": 16}
+
+
+def requests(count=60, **options):
+    rng = random.Random(0)
+    prompts = [rng.choices(range(256), k=rng.choice([1, 3, 16, 40, 130])) for _ in range(count)]
+    params = [
+        SamplingParams(max_tokens=rng.randint(1, 40), seed=index, n=1 + index % 2, **options)
+        for index in range(count)
+    ]
+    return prompts, params
+
+
+def run(llm, count=60, **options):
+    return llm.generate(*requests(count, **options), use_tqdm=False)
+
+
+def tokens(outputs):
+    return [[completion.token_ids for completion in output.outputs] for output in outputs]
+
+
+@pytest.mark.parametrize(("num_seqs", "budget"), [(1, 1), (50, 50), (50, 777), (256, 4096)])
+def test_every_step_has_a_shape_with_little_padding(num_seqs, budget):
+    shapes = Buckets(Limits(16, 64, num_seqs, budget)).largest_first()
+    assert len(shapes) < 50
+    for is_decode, largest in [(True, num_seqs), (False, budget)]:
+        sizes = [shape.num_tokens for shape in shapes if shape.is_decode == is_decode]
+        assert max(sizes) == largest
+        for count in range(1, largest + 1):
+            assert min(size for size in sizes if size >= count) <= max(count + 31, 1.25 * count)
+
+
+def test_padding_changes_no_token():
+    plain, padded = (LLM("toy", device="cpu", num_blocks=24, **SMALL) for _ in range(2))
+    padded.llm_engine._runner._buckets = Buckets(padded.llm_engine._limits)
+    assert tokens(run(padded, 12)) == tokens(run(plain, 12))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"num_blocks": 40}, {"enforce_eager": True}, {"attention_backend": "torch"}],
+    ids=str,
+)
+def test_the_gpu_gives_the_tokens_and_logprobs_of_the_cpu(options):
+    asked = {"logprobs": 20, "prompt_logprobs": 2, "temperature": 0, "presence_penalty": 0.5}
+    expected = run(LLM("toy", device="cpu", **SMALL), **asked)
+    outputs = run(LLM("toy", **SMALL, **options), **asked)
+    assert tokens(outputs) == tokens(expected)
+    for ours, theirs in zip(outputs, expected, strict=True):
+        assert scores(ours) == pytest.approx(scores(theirs), abs=1e-3)
+
+
+def scores(output):
+    pairs = zip(output.prompt_token_ids[1:], output.prompt_logprobs[1:], strict=True)
+    return [output.outputs[0].cumulative_logprob, *(entry[token].logprob for token, entry in pairs)]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("enforce_eager", [False, True])
+def test_nothing_compiles_or_syncs_after_start_up(monkeypatch, enforce_eager):
+    import triton
+
+    llm = LLM("toy", dtype="bfloat16", num_blocks=100, enforce_eager=enforce_eager, **SMALL)
+    compiled = []
+    hook = lambda **facts: compiled.append(facts["repr"])  # noqa: E731
+    monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", hook)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        run(llm, top_p=0.9, repetition_penalty=1.2, logprobs=2, prompt_logprobs=1)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert compiled == []
+
+
+@pytest.mark.gpu
+def test_two_engines_take_turns():
+    expected = tokens(run(LLM("toy", **SMALL), 8))
+    engines = [LLMEngine("toy", **SMALL) for _ in range(2)]
+    results = [{}, {}]
+    for engine in engines:
+        for index, (prompt, params) in enumerate(zip(*requests(8), strict=True)):
+            engine.add_request(str(index), prompt, params)
+    while any(engine.has_unfinished_requests() for engine in engines):
+        for engine, latest in zip(engines, results, strict=True):
+            latest.update((int(output.request_id), output) for output in engine.step())
+    for latest in results:
+        assert tokens(latest[index] for index in range(8)) == expected
+
+
+@pytest.mark.gpu
+def test_shutdown_returns_the_memory():
+    gc.collect()
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    llm = LLM("toy", kv_cache_memory_bytes=2**30, **SMALL)
+    run(llm, 4)
+    assert torch.cuda.memory_reserved() > before + 2**30
+    llm.shutdown()
+    assert torch.cuda.memory_reserved() < before + 2**27  # torch keeps a stream's cuBLAS workspace
+
+
+@pytest.mark.gpu
+def test_too_little_memory_is_refused():
+    with pytest.raises(InvalidArgumentError, match="gpu_memory_utilization"):
+        LLM("toy", gpu_memory_utilization=1e-6, **SMALL)

@@ -1,0 +1,31 @@
+"""Every example runs as a user would run it."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+NEED_THE_HUB = ("from_pretrained", "HuggingFaceTB/")
+EXPECTED_OUTPUT = {"toy_loop.py": ["second is done; 64 tokens", "32 of 32 blocks are free"]}
+
+
+def examples():
+    for path in sorted((ROOT / "examples").glob("*.py")):
+        source = path.read_text(encoding="utf-8")
+        marks = [pytest.mark.hub] if any(word in source for word in NEED_THE_HUB) else []
+        yield pytest.param(path, id=path.name, marks=marks)
+
+
+@pytest.mark.parametrize("path", list(examples()))
+def test_example_runs(path, tmp_path):
+    env = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), env.get("PYTHONPATH")]))
+    result = subprocess.run(
+        [sys.executable, path], cwd=tmp_path, env=env, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr[-4000:]
+    for text in EXPECTED_OUTPUT.get(path.name, []):
+        assert text in result.stdout
