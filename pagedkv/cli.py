@@ -15,6 +15,7 @@ __all__ = ["main"]
 COMMANDS = [  # modules of pagedkv.commands
     "generate",
     "info",
+    "tune",
 ]
 
 # What a shell reports for a program that the signal has ended.

@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined, so before any import
+os.environ["PAGEDKV_TUNING_DIR"] = os.devnull  # the tests never see a developer's own tuning
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 

@@ -9,6 +9,7 @@ import torch
 
 from bench.kernels import ours, peers
 from bench.kernels.contestant import Contestant
+from pagedkv.attention.tuning import calls
 from pagedkv.attention.tuning.cases import Case
 
 
@@ -88,10 +89,10 @@ FP8 = [
     for batch_size, length in [(1, 32768), (8, 4096), (64, 4096), (256, 1024)]
 ]
 
-PLANNED = Contestant("pagedkv", "ours", ours.decode)
-UNPLANNED = Contestant("no plan", "variant", ours.decode_without_plan)
+PLANNED = Contestant("pagedkv", "ours", calls.decode)
+UNPLANNED = Contestant("no plan", "variant", calls.decode_with)
 PLAN = Contestant("plan alone", "variant", ours.update_plan, min_calls=200)
-PAGED_PREFILL = Contestant("pagedkv", "ours", ours.prefill)
+PAGED_PREFILL = Contestant("pagedkv", "ours", calls.prefill)
 FA3 = Contestant("FA3", "peer", peers.fa3)
 FA3_DECODE = [FA3, replace(FA3, settings={"causal": False})]
 FLASHINFER_DECODE = [
@@ -136,7 +137,9 @@ FP8_DECODERS = [
     *FLASHINFER_DECODE,
 ]
 APART = Contestant("apart", "variant", ours.chunk_and_decode_apart)
-ONE_QUERY = Contestant("one query", "variant", ours.decode, adapt=partial(replace, query_lens=None))
+ONE_QUERY = Contestant(
+    "one query", "variant", calls.decode, adapt=partial(replace, query_lens=None)
+)
 
 SUITES = {
     "decode": Suite(DECODE, DECODERS, "memory"),

@@ -79,13 +79,18 @@ def decode_tiles(
     card: Hardware, shape: HeadShape, batch_size: int, max_seq_len: int, queries: int = 1
 ) -> DecodeTiles:
     """The settings for a decode call, or for prefill rows of at most `queries` queries."""
-    return decode_rule(card, shape, queries)
+    from pagedkv.attention.tuning import lookup  # which imports this module
+
+    tuned = lookup.decode(card, shape, batch_size, max_seq_len) if queries == 1 else None
+    return tuned or decode_rule(card, shape, queries)
 
 
 @functools.lru_cache(maxsize=4096)
 def prefill_tiles(card: Hardware, shape: HeadShape, max_query_len: int) -> PrefillTiles:
     """The settings for a prefill or dense call."""
-    return prefill_rule(card, shape)
+    from pagedkv.attention.tuning import lookup
+
+    return lookup.prefill(card, shape, max_query_len) or prefill_rule(card, shape)
 
 
 def decode_rule(card: Hardware, shape: HeadShape, queries: int = 1) -> DecodeTiles:
