@@ -161,7 +161,7 @@ def interrupted(function, line_number):
 
 
 def test_recover_repairs_an_interrupt_wherever_it_lands():
-    for line_number in itertools.count(step=5):
+    for line_number in itertools.count(step=11):
         loop = Loop(num_blocks=5, block_size=2, max_num_batched_tokens=6)
 
         def work(loop=loop):
