@@ -4,7 +4,7 @@ A step uploads only what changed and a few integers for each entry. The model's 
 gathered on the device, where the token that the previous step sampled already lies.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -163,6 +163,6 @@ def gather_inputs(tokens: Tensor, blocks: Tensor, batch: Batch, block_size: int)
     torch.index_select(blocks, 0, batch.rows, out=batch.block_tables)
 
 
-def _run(first_cell: int, values: tuple[int, ...]) -> np.ndarray:
+def _run(first_cell: int, values: Sequence[int]) -> np.ndarray:
     cells = np.arange(first_cell, first_cell + len(values), dtype=np.int32)
     return np.stack([cells, np.array(values, np.int32)])
