@@ -6,7 +6,6 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from pagedkv.attention import timing
 from pagedkv.attention.tuning.cases import Case
 from pagedkv.attention.tuning.inputs import TOLERANCE, Inputs
 
@@ -38,7 +37,7 @@ class Contestant:
     settings: dict[str, Any] = field(default_factory=dict)
     adapt: Callable[[Case], Case] | None = None  # the case that it runs in place of the suite's
     tolerance: float = TOLERANCE
-    min_calls: int = timing.MIN_CALLS
+    min_calls: int | None = None  # in its graph, if the case's size is no guide
 
     @property
     def is_ours(self) -> bool:

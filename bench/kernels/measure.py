@@ -1,6 +1,7 @@
 """Check each contestant on a case, then time those that were right."""
 
 import functools
+import math
 import statistics
 import time
 from collections import deque
@@ -15,7 +16,8 @@ from pagedkv.attention import timing
 from pagedkv.attention.tuning.cases import Case
 from pagedkv.attention.tuning.inputs import Inputs
 
-ROUNDS = 7
+ROUNDS = 8
+GRAPH_US = 2500  # a graph lasts about this long at least, so that its launch weighs little
 HOST_CALLS = 100  # in a round; so few that the device's queue never makes the host wait
 
 Result = dict[str, Any]  # name, role and settings, then "us", "skipped" or "failed"
@@ -69,7 +71,8 @@ def measure(
             if on_host:
                 samples[index] = [_time_host(entry.calls[0]) for _ in range(rounds)]
             else:
-                graphs[index] = timing.CallGraph(entry.calls, min_calls=contestant.min_calls)
+                min_calls = contestant.min_calls or _min_calls(case)
+                graphs[index] = timing.CallGraph(entry.calls, min_calls=min_calls)
             entries[index] = entry
     if graphs:
         samples = timing.time_graphs(graphs, rounds=rounds)
@@ -78,6 +81,12 @@ def measure(
             # Checked again, since a race may show only when calls run back to back.
             results[index] |= {"error": entry.check(), **_summarize(samples[index])}
     return results
+
+
+def _min_calls(case: Case) -> int:
+    """From a guess at a call's time: the launch, the bytes or the arithmetic on a fast card."""
+    guess_us = max(10, case.num_bytes / 3e6, case.num_flops / 7e8)
+    return max(4, math.ceil(GRAPH_US / guess_us))
 
 
 def _summarize(samples: list[float]) -> dict[str, float]:

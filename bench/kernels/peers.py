@@ -14,15 +14,18 @@ from bench.kernels.contestant import Attend, UnsupportedError, require
 from bench.kernels.ours import dense_queries
 from pagedkv.attention.tuning.inputs import Inputs
 
+FA3_MIN_UNSPLIT_ROWS = 64  # fewer leave most of the card idle, and only prolong the benchmark
 FLASHINFER_WORKSPACE_BYTES = 512 * 2**20
 FLASHINFER_CUDA_CORE_GROUPS = (1, 2, 3, 4, 6, 8)  # the GQA ratios that it has kernels for
 
 
-def fa3(inputs: Inputs, *, num_splits: int = 0, causal: bool = True) -> Attend:
-    """FlashAttention-3 as vLLM ships it. `causal=False` gives decode other tiles."""
+def fa3(inputs: Inputs, *, num_splits: int = 0) -> Attend:
+    """FlashAttention-3 as vLLM ships it. `num_splits` is a bound, and 0 lets it choose."""
     library = _load("vllm.vllm_flash_attn")
     case = inputs.case
     require(case.v_in_k or case.head_dim <= 256, "MLA only with V in K")
+    rows_in_parallel = case.num_kv_heads * sum(case.seq_lens) / max(case.seq_lens)
+    require(num_splits != 1 or rows_in_parallel >= FA3_MIN_UNSPLIT_ROWS, "too few rows unsplit")
     q = inputs.q.to(case.cache_dtype)  # its fp8 kernels take the queries in fp8 too
     # For MLA it takes the rotary part as Q and K, and multiplies the rest of Q with V.
     latent = case.value_dim if case.v_in_k else 0
@@ -30,7 +33,7 @@ def fa3(inputs: Inputs, *, num_splits: int = 0, causal: bool = True) -> Attend:
         "max_seqlen_q": max(queries for queries, _ in case.rows),
         "max_seqlen_k": max(case.seq_lens),
         "cu_seqlens_q": inputs.query_starts,
-        "causal": causal and case.causal,
+        "causal": case.causal and case.query_lens is not None,  # decode is faster without the flag
         "num_splits": num_splits,
     }
     schedule = library.get_scheduler_metadata(

@@ -4,13 +4,17 @@ import argparse
 import json
 import re
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 FORMAT = 1
 TIMES = "\N{MULTIPLICATION SIGN}"
 MARKED_BLOCK = re.compile(r"(<!-- kernels: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
+SUMMARIES: dict[str, Callable[[list[float]], float]] = {
+    "geometric mean": statistics.geometric_mean,
+    "worst": min,
+}
 
 Json = dict[str, Any]
 
@@ -70,7 +74,7 @@ def table(record: Json, name: str) -> str:
     columns += [[] for _ in rates[0]] + [[speedup(case, role="peer") for case in cases]]
     known = [[ratio for ratio in column if ratio] for column in columns]
     if len(cases) > 1 and any(known):
-        for label, summarize in [("geometric mean", statistics.geometric_mean), ("worst", min)]:
+        for label, summarize in SUMMARIES.items():
             cells = [_ratio_cell(summarize(column) if column else None) for column in known]
             rows.append([f"*pagedkv's speed, {label}*", *cells])
     return _markdown(rows)

@@ -94,7 +94,7 @@ UNPLANNED = Contestant("no plan", "variant", calls.decode_with)
 PLAN = Contestant("plan alone", "variant", ours.update_plan, min_calls=200)
 PAGED_PREFILL = Contestant("pagedkv", "ours", calls.prefill)
 FA3 = Contestant("FA3", "peer", peers.fa3)
-FA3_DECODE = [FA3, replace(FA3, settings={"causal": False})]
+FA3_DECODE = [replace(FA3, settings={"num_splits": num_splits}) for num_splits in (0, 1, 32)]
 FLASHINFER_DECODE = [
     Contestant("FlashInfer", "peer", peers.flashinfer_decode, {"tensor_cores": tensor_cores})
     for tensor_cores in (True, False)
@@ -109,18 +109,16 @@ DECODERS = [PLANNED, UNPLANNED, PLAN, *FA3_DECODE, *FLASHINFER_DECODE, SDPA_DECO
 MLA_DECODERS = [
     PLANNED,
     UNPLANNED,
-    FA3,
+    *FA3_DECODE,
     Contestant("FlashMLA", "peer", peers.flash_mla, adapt=partial(replace, block_size=64)),
     Contestant("FlashInfer", "peer", peers.flashinfer_mla),
 ]
-PREFILL_PEERS = [
-    FA3,
-    replace(FA3, settings={"num_splits": 1}),
-    *(
-        Contestant("FlashInfer", "peer", peers.flashinfer_prefill, {"backend": backend})
-        for backend in ("fa2", "fa3")
-    ),
-]
+FLASHINFER_FA2, FLASHINFER_FA3 = (
+    Contestant("FlashInfer", "peer", peers.flashinfer_prefill, {"backend": backend})
+    for backend in ("fa2", "fa3")
+)
+PREFILL_PEERS = [FA3, FLASHINFER_FA3]
+MIXED_PEERS = [*FA3_DECODE, FLASHINFER_FA2, FLASHINFER_FA3]
 SHARING_DECODERS = [
     replace(PLANNED, settings={"share_prefixes": True}),
     replace(PLANNED, name="sharing off", role="variant"),
@@ -133,7 +131,8 @@ SHARING_DECODERS = [
 FP8_DECODERS = [
     PLANNED,
     replace(PLANNED, name="bf16 cache", role="variant", adapt=partial(replace, kv_dtype=None)),
-    replace(FA3, tolerance=0.15),  # it rounds the queries and the softmax weights to fp8 too
+    # FA3 rounds the queries and the softmax weights to fp8 too.
+    *(replace(each, tolerance=0.15) for each in FA3_DECODE),
     *FLASHINFER_DECODE,
 ]
 APART = Contestant("apart", "variant", ours.chunk_and_decode_apart)
@@ -157,11 +156,11 @@ SUITES = {
         "arithmetic",
     ),
     "mixed/chunk": Suite(
-        [CHUNK, replace(CHUNK, block_size=128)], [PAGED_PREFILL, APART, *PREFILL_PEERS], "memory"
+        [CHUNK, replace(CHUNK, block_size=128)], [PAGED_PREFILL, APART, *MIXED_PEERS], "memory"
     ),
     "mixed/short": Suite(
         [prefill(LLAMA, *size, 8192) for size in [(32, 2), (32, 4), (32, 8), (1, 4)]],
-        [PAGED_PREFILL, ONE_QUERY, *PREFILL_PEERS],
+        [PAGED_PREFILL, ONE_QUERY, *MIXED_PEERS],
         "memory",
     ),
     "shared": Suite(SHARED, SHARING_DECODERS, "memory"),
@@ -170,7 +169,7 @@ SUITES = {
         [decode(LLAMA, 1, 1024)], [PLANNED, UNPLANNED, PLAN, FA3, *FLASHINFER_DECODE], "host"
     ),
     "overhead/prefill": Suite(
-        [prefill(LLAMA, 1, 128, 128)], [PAGED_PREFILL, *PREFILL_PEERS], "host"
+        [prefill(LLAMA, 1, 128, 128)], [PAGED_PREFILL, FA3, FLASHINFER_FA2], "host"
     ),
 }
 

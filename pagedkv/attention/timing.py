@@ -56,13 +56,13 @@ class CallGraph:
 def time_graphs(graphs: Mapping[Key, CallGraph], *, rounds: int = 7) -> dict[Key, list[float]]:
     """Microseconds per call of each graph, once for each round.
 
-    The graphs take turns, and each round starts with another, so that drift in clocks and power
-    hits all alike. All replays are queued behind an untimed round, so none waits for the host.
+    The graphs take turns, so that drift in clocks and power hits all alike. All replays are queued
+    behind an untimed round, so none waits for the host.
     """
     keys = list(graphs)
     for key in keys:
         graphs[key].replay()
-    order = [keys[(first + i) % len(keys)] for first in range(rounds) for i in range(len(keys))]
+    order = [key for index in range(rounds) for key in _turns(keys, index)]
     marks = [_mark()]
     for key in order:
         graphs[key].replay()
@@ -80,6 +80,14 @@ def time_calls(
     """The median microseconds per call of one `CallGraph`."""
     graph = CallGraph(calls, min_calls=min_calls)
     return statistics.median(time_graphs({0: graph}, rounds=rounds)[0])
+
+
+def _turns(keys: list[Key], round_index: int) -> list[Key]:
+    """Every second round runs backwards: a graph that always followed a frugal one would find
+    the clocks higher than its rivals do."""
+    first = round_index // 2 % max(len(keys), 1)
+    turns = keys[first:] + keys[:first]
+    return turns[::-1] if round_index % 2 else turns
 
 
 def _mark() -> torch.cuda.Event:
