@@ -109,9 +109,9 @@ def choose_tokens(
 
     tiles = tl.arange(0, TILES)
     num_tiles = (VOCAB + TILE - 1) // TILE
-    summary = summaries + 2 * (line * num_tiles + tiles)
-    tile_best = tl.load(summary, mask=tiles < num_tiles, other=-INFINITY)
-    tile_mass = tl.load(summary + 1, mask=tiles < num_tiles, other=0.0)
+    summaries += 2 * line * num_tiles
+    tile_best = tl.load(summaries + 2 * tiles, mask=tiles < num_tiles, other=-INFINITY)
+    tile_mass = tl.load(summaries + 2 * tiles + 1, mask=tiles < num_tiles, other=0.0)
     best = _finite(tl.max(tile_best))
     tile_scores = (tile_best - best) * inverse_temperature
 
@@ -119,7 +119,7 @@ def choose_tokens(
         scores, ids = candidate_scores + line * VOCAB, candidate_ids + line * VOCAB
         mass = tl.sum(tile_mass * tl.exp(tile_scores))
         floor = _loose_floor(settings, tile_scores, mass, VOCAB)
-        count = _gather_candidates(source, settings, best, floor, scores, ids, VOCAB, BLOCK)
+        count = _gather_candidates(source, settings, summaries, best, floor, scores, ids, VOCAB)
         floor = _exact_floor(settings, scores, count, floor, mass, BLOCK)
         token = _draw_candidate(scores, ids, count, floor, key, BLOCK)
     else:
@@ -176,42 +176,48 @@ def _loose_floor(
 ) -> tl.tensor:
     """A lower bound, from the summaries alone, on the scores that pass the filters."""
     floor = tl.maximum(_load_float(settings + LOG_MIN_P), LOWEST_SCORE)
-    top_k = tl.load(settings + TOP_K)
+    top_k, top_p = tl.load(settings + TOP_K), _load_float(settings + TOP_P)
     if top_k > 0:
-        # If k tiles reach a score, so do k tokens.
-        num_reaching = tl.sum((tile_scores[None, :] >= tile_scores[:, None]).to(tl.int32), 1)
-        floor = tl.maximum(floor, tl.max(tl.where(num_reaching >= top_k, tile_scores, -INFINITY)))
+        floor = tl.maximum(floor, _floor_of_maxima(tile_scores, top_k.to(tl.float32), False))
     elif _has_only_top_p(settings):
         # All tokens lighter than this together weigh less than what top_p leaves out.
-        lightest = (1 - _load_float(settings + TOP_P)) * mass / VOCAB
-        floor = tl.maximum(floor, tl.log(tl.minimum(tl.maximum(lightest, 1e-30), 1.0)))
+        lightest = tl.minimum(tl.maximum((1 - top_p) * mass / VOCAB, 1e-30), 1.0)
+        floor = tl.maximum(floor, tl.log(lightest))
+        floor = tl.maximum(floor, _floor_of_maxima(tile_scores, top_p * mass, True))
     return floor
+
+
+@triton.jit
+def _floor_of_maxima(tile_scores: tl.tensor, target: tl.tensor, BY_MASS: tl.constexpr) -> tl.tensor:
+    """The highest floor at which the tiles' best tokens alone weigh `target`, or -inf."""
+    others = tile_scores[None, :]
+    kept = tl.where(others >= tile_scores[:, None], tl.exp(others) if BY_MASS else 1.0, 0.0)
+    return tl.max(tl.where(tl.sum(kept, 1) >= target, tile_scores, -INFINITY))
 
 
 @triton.jit
 def _gather_candidates(
     source: tl.tuple,
     settings: tl.tensor,
+    summaries: tl.tensor,
     best: tl.tensor,
     floor: tl.tensor,
     scores: tl.tensor,
     ids: tl.tensor,
     VOCAB: tl.constexpr,
-    BLOCK: tl.constexpr,
 ) -> tl.tensor:
     """List the tokens that reach `floor` in `scores` and `ids`, and count them."""
     inverse_temperature = _load_float(settings + INVERSE_TEMPERATURE)
     count = tl.zeros((), tl.int32)
-    for start in range(0, VOCAB, BLOCK):
-        token_ids = start + tl.arange(0, BLOCK)
-        score = (_load_logits(source, settings, token_ids, VOCAB) - best) * inverse_temperature
-        is_kept = score >= floor
-        num_kept = tl.sum(is_kept.to(tl.int32))
-        if num_kept > 0:
+    for tile in range((VOCAB + TILE - 1) // TILE):
+        if (tl.load(summaries + 2 * tile) - best) * inverse_temperature >= floor:
+            token_ids = tile * TILE + tl.arange(0, TILE)
+            score = (_load_logits(source, settings, token_ids, VOCAB) - best) * inverse_temperature
+            is_kept = score >= floor
             places = count + tl.cumsum(is_kept.to(tl.int32), 0) - 1
             tl.store(scores + places, score, mask=is_kept)
             tl.store(ids + places, token_ids, mask=is_kept)
-        count += num_kept
+            count += tl.sum(is_kept.to(tl.int32))
     tl.debug_barrier()  # other threads read the list
     return count
 
