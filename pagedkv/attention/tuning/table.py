@@ -146,4 +146,5 @@ def _is_in_range(record: Entry | HeadShape | Tiles, name: str, value: int) -> bo
         return value >= 1
     if name in _POWERS_OF_TWO:
         return _POWERS_OF_TWO[name] <= value <= MAX_SETTING and value.bit_count() == 1
-    return 1 <= value <= MAX_SETTING
+    least = 0 if record._field_defaults.get(name) == 0 else 1
+    return least <= value <= MAX_SETTING

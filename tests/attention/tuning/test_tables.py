@@ -45,6 +45,11 @@ def test_merging_replaces_one_operator_and_shape():
     assert table.read(save(entry(B, 64))) == [*kept, entry(B, 64)]
 
 
+def test_the_rules_own_settings_can_be_saved_and_read():
+    entries = [entry(RULE), entry(tiles.prefill_rule(CARD, SHAPE))]
+    assert table.read(save(*entries)) == entries
+
+
 def test_writers_at_the_same_time_lose_nothing():
     entries = [entry(A, shape=SHAPE._replace(num_heads=8 * n)) for n in range(1, 7)]
     with ThreadPoolExecutor(len(entries)) as pool:
