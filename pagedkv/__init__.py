@@ -3,9 +3,10 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from pagedkv.errors import PagedKVError
+from pagedkv.errors import PagedKVError, QueueFullError
 
 if TYPE_CHECKING:
+    from pagedkv.engine.async_engine import AsyncLLMEngine
     from pagedkv.engine.llm import LLM
     from pagedkv.engine.llm_engine import LLMEngine
     from pagedkv.engine.outputs import CompletionOutput, RequestOutput
@@ -15,9 +16,11 @@ __version__ = "0.1.0"
 
 __all__ = [
     "LLM",
+    "AsyncLLMEngine",
     "CompletionOutput",
     "LLMEngine",
     "PagedKVError",
+    "QueueFullError",
     "RequestOutput",
     "RequestOutputKind",
     "SamplingParams",
@@ -26,6 +29,7 @@ __all__ = [
 # Imported on first use, so that the cache and the scheduler load without torch.
 _MODULES = {
     "LLM": "pagedkv.engine.llm",
+    "AsyncLLMEngine": "pagedkv.engine.async_engine",
     "CompletionOutput": "pagedkv.engine.outputs",
     "LLMEngine": "pagedkv.engine.llm_engine",
     "RequestOutput": "pagedkv.engine.outputs",

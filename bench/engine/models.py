@@ -18,6 +18,7 @@ _QWEN3 = {
     "rope_theta": 1_000_000,
     "rms_norm_eps": 1e-6,
     "dtype": "bfloat16",
+    "transformers_version": "5.0.0",  # without it, the tokenizer is taken for a faulty Mistral one
 }
 
 

@@ -1,6 +1,7 @@
 """Generate for a batch of prompts and wait for all of them."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -41,7 +42,8 @@ class LLM:
             "prompts", len(batch), lambda index: self._make_request(batch[index], params[index])
         )
         try:
-            for request in requests:
+            # Those that may run longest start first, so that fewer steps run nearly empty.
+            for request in sorted(requests, key=lambda item: -(item.params.max_tokens or math.inf)):
                 self.llm_engine.submit(request)
             return self._run(requests, use_tqdm)
         except BaseException:

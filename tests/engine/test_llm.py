@@ -68,6 +68,14 @@ def test_outputs_come_in_the_order_of_the_prompts(llm):
     assert list(map(len, tokens(outputs))) == [9, 1, 4]
 
 
+def test_the_longest_output_starts_first(monkeypatch):
+    llm, steps = make(max_num_seqs=2), []
+    step = llm.llm_engine.step
+    monkeypatch.setattr(llm.llm_engine, "step", lambda: steps.append(None) or step())
+    generate(llm, list("abc"), [SamplingParams(max_tokens=n, ignore_eos=True) for n in (4, 4, 8)])
+    assert len(steps) == 8
+
+
 def test_logprobs_equal_a_dense_run_even_in_chunks_and_with_the_prefix_cached(llm):
     prompt = list(b"a prompt of several chunks")
     generate(llm, prompt)
