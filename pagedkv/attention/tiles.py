@@ -58,6 +58,9 @@ class DecodeTiles(NamedTuple):
     reduce_tile: int = 2048  # elements
     reduce_warps: int = 4
     reduce_programs_per_sm: int = 4
+    row_cost: int = 128  # what starting a row takes, in keys
+    prefetch: int = 0  # keys asked of L2 while the kernel before is still running
+    pack: int = 1  # the most KV heads in one program; a power of two
 
 
 class PrefillTiles(NamedTuple):
@@ -97,15 +100,15 @@ def decode_rule(card: Hardware, shape: HeadShape, queries: int = 1) -> DecodeTil
     """Two K/V buffers of about 64 KB where they fit, which keeps enough loads in flight."""
     exact = shape.dtype == torch.float32  # no tensor cores, so tiles cost registers
     wide = padded(shape.v_head_dim) > 256
-    max_rows = 16 if exact or (wide and card.capability != 90) else 64
+    max_rows = 16 if exact or wide else 64
     rows = padded(min(queries * shape.group_size, max_rows))
     room = card.shared_memory - _fixed_bytes(shape, rows)
     keys = 32 if exact else 128
     while keys > 16 and 2 * keys * _resident_bytes(shape) > room:
         keys //= 2
     buffers = min(2, room // (keys * _resident_bytes(shape)))
-    warps = 8 if rows * padded(shape.v_head_dim) > 8192 else 4
-    return DecodeTiles(keys, warps, _stages(card, buffers), max_rows=max_rows)
+    warps = 8 if rows * padded(shape.v_head_dim) >= 8192 else 4
+    return DecodeTiles(keys, warps, _stages(card, buffers), max_rows=max_rows, pack=2, prefetch=256)
 
 
 def prefill_rule(card: Hardware, shape: HeadShape) -> PrefillTiles:

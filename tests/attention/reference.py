@@ -6,6 +6,8 @@ import math
 
 import torch
 
+from pagedkv.attention import DecodePlan
+
 FP8 = torch.float8_e4m3fn
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2.5e-2}
 
@@ -105,3 +107,21 @@ def make_batch(
         torch.tensor(query_starts, dtype=torch.int32, device=device),
         rows,
     )
+
+
+def make_plan(batch, **changes):
+    """A plan, not yet updated, for the shapes of `batch`."""
+    _, block_size, num_kv_heads, v_head_dim = batch.v_cache.shape
+    sizes = {
+        "max_batch_size": max(8, len(batch.seq_lens)),
+        "max_seq_len": 4096,
+        "num_heads": batch.q.shape[1],
+        "num_kv_heads": num_kv_heads,
+        "head_dim": batch.q.shape[2],
+        "v_head_dim": v_head_dim,
+        "block_size": block_size,
+        "dtype": batch.q.dtype,
+        "kv_dtype": batch.k_cache.dtype if batch.k_cache.dtype == FP8 else None,
+        "device": batch.q.device,
+    }
+    return DecodePlan(**sizes | changes)

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from pagedkv.attention.kernels import softmax
 from pagedkv.attention.kernels.pdl import release_successor, wait_for_predecessor
-from pagedkv.attention.kernels.softmax import Queries, Scaling, State
+from pagedkv.attention.kernels.softmax import MINUS_INF, Queries, Scaling, State
 from pagedkv.attention.kernels.views import Keys, Operands, Results, View
 
 SEARCH_CHUNK = tl.constexpr(256)
@@ -76,6 +76,29 @@ def dense_kernel(
     source = Keys(qkv.k, qkv.v, None, 0, row, kv_head)
     span = (row, 0, num_queries, seq_len, query_offset)
     _attend_tile(qkv.q, source, results, span, tile % tiles_per_row, scaling, window, reach, L)
+
+
+@triton.jit(
+    do_not_specialize=["batch_size", "num_tokens"], do_not_specialize_on_alignment=["query_starts"]
+)
+def padding_kernel(
+    results: Results,
+    query_starts: tl.tensor,
+    batch_size: tl.tensor,
+    num_tokens: tl.tensor,
+    L: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """Give the tokens after the last row the result of seeing no key."""
+    wait_for_predecessor(PDL)
+    release_successor(PDL)
+    nothing = tl.zeros([L.rows, L.v_tile], tl.float32), tl.full([L.rows], MINUS_INF, tl.float32)
+    start = tl.load(query_starts + batch_size).to(tl.int32) * L.num_heads
+    end, step = num_tokens * L.num_heads, tl.num_programs(0) * L.rows
+    for first in range(start + tl.program_id(0) * L.rows, end, step):
+        pairs = first + tl.arange(0, L.rows)
+        where = (0, pairs // L.num_heads, pairs % L.num_heads)
+        softmax.store_result(results, where, pairs < end, nothing, L)
 
 
 @triton.jit

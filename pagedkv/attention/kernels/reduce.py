@@ -27,8 +27,12 @@ def reduce_kernel(
     # The first stage released this kernel only after its own wait, so the schedule is complete.
     merge = load_merge(merges, tl.program_id(0))
     wait_for_predecessor(PDL)
-    if merge.num_parts > 16:
+    if merge.num_parts > 64:
         _reduce_row(partials, merge, results, L, QUERIES, TILE, 128)
+    elif merge.num_parts > 32:
+        _reduce_row(partials, merge, results, L, QUERIES, TILE, 64)
+    elif merge.num_parts > 16:
+        _reduce_row(partials, merge, results, L, QUERIES, TILE, 32)
     elif merge.num_parts > 4:
         _reduce_row(partials, merge, results, L, QUERIES, TILE, 16)
     elif merge.num_parts != NONE:
@@ -75,7 +79,7 @@ def _reduce_row(
     team_size = (merge.num_parts - 1) * tl.num_programs(1)
     for tile in range(merge.rank * tl.num_programs(1) + tl.program_id(1), num_tiles, team_size):
         pair = tile // TILES_PER_HEAD  # query * num_heads + head
-        dims = tile % TILES_PER_HEAD * DIMS + tl.arange(0, DIMS)
+        dims = (tile - pair * TILES_PER_HEAD) * DIMS + tl.arange(0, DIMS)
         index = merge.first_slot.to(tl.int64) * SLOT + pair
         values = (partials.out + index * L.v_tile + dims, SLOT * L.v_tile, dims < L.v_tile)
         merged, merged_lse = _merge(values, (partials.lse + index, SLOT, 1), merge.num_parts, PARTS)

@@ -17,6 +17,7 @@ import triton.language as tl
 from pagedkv.attention.kernels.pdl import release_successor, wait_for_predecessor
 
 RECORD_SIZE = tl.constexpr(8)
+GRAIN = tl.constexpr(16)  # cuts fall on multiples of this many keys, so between small pages
 NONE = tl.constexpr(-1)
 
 
@@ -115,11 +116,10 @@ def balance_kernel(
 
         first_worker = row_low // share
         num_parts = (row_high - 1) // share - first_worker + 1
-        cost = tl.maximum(cost, 1)
         item = Item(
             rows,
-            whole.start + tl.maximum(low - row_low, 0) * num_keys // cost,
-            whole.start + tl.minimum(high - row_low, cost) * num_keys // cost,
+            whole.start + _keys_before(low - row_low, cost, num_keys),
+            whole.start + _keys_before(high - row_low, cost, num_keys),
             # The next split row starts no earlier than this one's last worker, so none overlap.
             tl.where(num_parts > 1, first_worker + worker, NONE),
             tl.where(row_high < high, following, NONE),
@@ -164,8 +164,8 @@ def cut_evenly_kernel(
     num_parts = tl.maximum(tl.minimum(num_keys // min_keys, max_parts), 1)
     item = Item(
         tl.where(part < num_parts, rows, NONE),
-        whole.start + part * num_keys // num_parts,
-        whole.start + (part + 1) * num_keys // num_parts,
+        whole.start + _keys_before(part, num_parts, num_keys),
+        whole.start + _keys_before(part + 1, num_parts, num_keys),
         tl.where(num_parts > 1, workers, NONE),
         tl.full([CHUNK], NONE, tl.int32),
         whole.first_token,
@@ -202,6 +202,13 @@ def _read_rows(
     if window is not None:
         start = tl.maximum(end - num_queries + 1 - window, 0)
     return active, Item(rows, start, end, rows, rows, first_token, num_queries, seq_len)
+
+
+@triton.jit
+def _keys_before(cut: tl.tensor, whole: tl.tensor, num_keys: tl.tensor) -> tl.tensor:
+    """The keys in the first `cut` / `whole` of a row."""
+    grains = tl.maximum(cut, 0) * tl.cdiv(num_keys, GRAIN) // tl.maximum(whole, 1)
+    return tl.where(cut >= whole, num_keys, grains * GRAIN)
 
 
 @triton.jit

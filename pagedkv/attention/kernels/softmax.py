@@ -2,6 +2,10 @@
 
 A program holds `rows` (query, head) pairs that read the same KV head. Scores are kept in base 2,
 so that the exponential is one instruction.
+
+In decode a small GQA group leaves rows of the tile unused. A program then takes a `pack` of
+neighbouring KV heads, treats each (key, head) as a key, and masks the scores between different
+heads. That costs no arithmetic, and memory is read in longer runs.
 """
 
 import dataclasses
@@ -29,7 +33,7 @@ LOWEST = tl.constexpr(-1e38)  # a finite running maximum, so that a masked tile 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Layout:
-    """What a kernel is compiled for. Each is made once, so that a launch can hash it by identity."""
+    """What a kernel is compiled for. Each is made once, so a launch hashes it by identity."""
 
     num_heads: tl.constexpr
     group_size: tl.constexpr
@@ -42,6 +46,7 @@ class Layout:
     block_size: tl.constexpr
     rows: tl.constexpr
     keys: tl.constexpr
+    pack: tl.constexpr  # KV heads that take turns in a tile of keys
     transposed: tl.constexpr
     dot_bits: tl.constexpr  # 0 multiplies in the dtype of q; 16 and 32 in that kind of float
 
@@ -146,12 +151,15 @@ def attend(
     ROW_AXIS: tl.constexpr = 1 - KEY_AXIS
     acc, largest, total = state
     visible_end = tl.minimum(queries.end, end)
-    for first in range(start, end, L.keys):
-        keys = first + tl.arange(0, L.keys)
+    head = source.head
+    if L.pack > 1:
+        head += tl.arange(0, L.keys) % L.pack
+    for first in range(start, end, L.keys // L.pack):
+        keys = first + tl.arange(0, L.keys) // L.pack
         valid = keys < end if MASKED else tl.full([L.keys], True, tl.int1)
         blocks, offsets = find_keys(source, keys, valid, L.block_size)
 
-        k_heads = locate(source.k, blocks, offsets, source.head)
+        k_heads = locate(source.k, blocks, offsets, head)
         k = load_heads(source.k, k_heads, valid, 0, L.main, L.head_dim).to(queries.main.dtype)
         scores = _scores(queries.main, k, None, L)
         if L.rest > 0:
@@ -162,6 +170,9 @@ def attend(
             key = tl.expand_dims(keys, ROW_AXIS)
             visible = key >= tl.expand_dims(queries.first, KEY_AXIS)
             visible &= key < tl.expand_dims(visible_end, KEY_AXIS)
+            if L.pack > 1:
+                own_head = source.head + tl.arange(0, L.rows) // L.group_size
+                visible &= tl.expand_dims(head, ROW_AXIS) == tl.expand_dims(own_head, KEY_AXIS)
             scores = tl.where(visible, scores, MINUS_INF)
 
         new_largest = tl.maximum(largest, tl.max(scores, KEY_AXIS))
@@ -174,7 +185,7 @@ def attend(
         if L.reuses_keys:
             v = k
         else:
-            v_heads = locate(source.v, blocks, offsets, source.head)
+            v_heads = locate(source.v, blocks, offsets, head)
             v = load_heads(source.v, v_heads, valid, 0, L.v_tile, L.v_head_dim).to(k.dtype)
         if L.transposed:
             acc = tl.dot(v.T, weights.to(v.dtype), acc, input_precision="ieee")

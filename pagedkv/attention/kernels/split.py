@@ -5,14 +5,15 @@ import triton.language as tl
 
 from pagedkv.attention.kernels import softmax
 from pagedkv.attention.kernels.pdl import release_successor, wait_for_predecessor
+from pagedkv.attention.kernels.prefetch import prefetch_first_item
 from pagedkv.attention.kernels.schedule import NONE, load_item
-from pagedkv.attention.kernels.softmax import MINUS_INF, Scaling
+from pagedkv.attention.kernels.softmax import Scaling
 from pagedkv.attention.kernels.views import Keys, Operands, Partials, Results
 
 
 @triton.jit(
-    do_not_specialize=["table_stride", "window", "reach", "num_tokens"],
-    do_not_specialize_on_alignment=["tables", "used_tokens"],
+    do_not_specialize=["table_stride", "window", "reach", "num_rows", "capacity", "num_blocks"],
+    do_not_specialize_on_alignment=["tables"],
 )
 def split_kernel(
     qkv: Operands,
@@ -24,32 +25,38 @@ def split_kernel(
     scaling: Scaling,
     window: tl.tensor,
     reach: tl.tensor,
-    used_tokens: tl.tensor,
-    num_tokens: tl.tensor,
+    num_rows: tl.tensor,
+    capacity: tl.tensor,
+    num_blocks: tl.tensor,
     L: tl.constexpr,
     QUERIES: tl.constexpr,
+    PREFETCH: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A worker has a program for each lane: a KV head, or part of a group too large for a tile.
+    """A worker has a program for each lane: a pack of KV heads, or part of one large group.
 
     The lanes of a worker run side by side over the same pages, so memory is read in long runs.
     """
     HEADS: tl.constexpr = L.rows // QUERIES
-    LANES_PER_GROUP: tl.constexpr = (L.group_size + HEADS - 1) // HEADS
-    LANES: tl.constexpr = L.num_heads // L.group_size * LANES_PER_GROUP
+    GROUP: tl.constexpr = L.pack * L.group_size
+    LANES_PER_GROUP: tl.constexpr = (GROUP + HEADS - 1) // HEADS
+    LANES: tl.constexpr = L.num_heads // GROUP * LANES_PER_GROUP
     worker, lane = tl.program_id(0) // LANES, tl.program_id(0) % LANES
-    kv_head = lane // LANES_PER_GROUP
+    kv_head = lane // LANES_PER_GROUP * L.pack
     query = tl.arange(0, L.rows) // HEADS
     member = lane % LANES_PER_GROUP * HEADS + tl.arange(0, L.rows) % HEADS
     head = kv_head * L.group_size + member
 
+    if PDL and PREFETCH > 0:
+        pages = Keys(qkv.k, qkv.v, tables, table_stride, 0, kv_head)
+        prefetch_first_item(items, worker, pages, (num_rows, capacity, num_blocks), L, PREFETCH)
     wait_for_predecessor(PDL)
     release_successor(PDL)
     item = load_item(items, worker)
     while item.row != NONE:
         following = load_item(items, item.link)  # early, to hide its latency
         token = item.first_token + query
-        valid = (member < L.group_size) & (query < item.num_queries)
+        valid = (member < GROUP) & (query < item.num_queries)
         positions = item.seq_len - item.num_queries + query
         bounds = softmax.visible_keys(positions, item.seq_len, window, reach)
         queries = softmax.load_queries(qkv.q, (0, token, head), valid, bounds, scaling, L)
@@ -66,13 +73,6 @@ def split_kernel(
             index = (item.slot.to(tl.int64) * QUERIES + query) * L.num_heads + head
             _store_partial(partials, index, valid, result, L)
         item = following
-
-    if used_tokens is not None:
-        nothing = tl.zeros([L.rows, L.v_tile], tl.float32), tl.full([L.rows], MINUS_INF, tl.float32)
-        first_unused = tl.load(used_tokens).to(tl.int32) + worker * QUERIES
-        for first in range(first_unused, num_tokens, tl.num_programs(0) // LANES * QUERIES):
-            padding = (member < L.group_size) & (first + query < num_tokens)
-            softmax.store_result(results, (0, first + query, head), padding, nothing, L)
 
 
 @triton.jit

@@ -70,7 +70,14 @@ def stages(paged_stages: int, call: Call) -> int:
 
 @functools.cache
 def layout(
-    card: Hardware, shape: HeadShape, block_size: int, rows: int, keys: int, transposed: bool
+    card: Hardware,
+    shape: HeadShape,
+    block_size: int,
+    rows: int,
+    keys: int,
+    *,
+    pack: int = 1,
+    transposed: bool = False,
 ) -> Layout:
     dot_bits = 0
     if shape.dtype == torch.bfloat16 and card.name == "interpreter":
@@ -88,6 +95,7 @@ def layout(
         block_size,
         rows,
         keys,
+        pack,
         transposed,
         dot_bits,
     )

@@ -23,7 +23,8 @@ def write_kv(write: Write) -> None:
         write_kernel, (k.shape[0], triton.cdiv(num_heads, heads)), k.device,
         keys, values, slots, block_size, num_blocks,
         NUM_HEADS=num_heads, HEADS=heads, K_DIM=head_dim,
-        V_DIM=0 if values_in_keys(k_cache, v_cache) else v.shape[2], PDL=runtime.hardware(k.device).has_pdl,
+        V_DIM=0 if values_in_keys(k_cache, v_cache) else v.shape[2],
+        PDL=runtime.hardware(k.device).has_pdl,
     )  # fmt: skip
 
 

@@ -4,18 +4,31 @@ import triton
 
 from pagedkv.attention import runtime, tiles
 from pagedkv.attention.call import Call
-from pagedkv.attention.kernels.prefill import dense_kernel, ragged_kernel
+from pagedkv.attention.hopper import prefill as hopper
+from pagedkv.attention.kernels.prefill import dense_kernel, padding_kernel, ragged_kernel
 from pagedkv.attention.launch import arguments, split_kv
 from pagedkv.attention.tiles import SHORT_QUERIES
 
 
 def prefill(call: Call) -> None:
+    if call.query_starts is not None:
+        _clear_padding(call)
     if call.query_starts is None or _only_long_rows(call):
         _long_rows(call, min_queries=1)
         return
     split_kv.short_rows(call)
     if call.q.shape[0] > SHORT_QUERIES:
         _long_rows(call, min_queries=SHORT_QUERIES + 1)
+
+
+def _clear_padding(call: Call) -> None:
+    card = runtime.hardware(call.q.device)
+    layout = arguments.layout(card, arguments.head_shape(call), block_size=0, rows=32, keys=0)
+    runtime.launch(
+        padding_kernel, (card.num_sms,), call.q.device,
+        arguments.results(call), call.query_starts, call.batch_size, call.q.shape[0],
+        L=layout, PDL=card.has_pdl,
+    )  # fmt: skip
 
 
 def _only_long_rows(call: Call) -> bool:
@@ -25,16 +38,17 @@ def _only_long_rows(call: Call) -> bool:
 
 
 def _long_rows(call: Call, *, min_queries: int) -> None:
-    portable(call, min_queries=min_queries)
+    if hopper.supports(call):
+        hopper.run(call, min_queries=min_queries)
+    else:
+        portable(call, min_queries=min_queries)
 
 
 def portable(call: Call, *, min_queries: int) -> None:
     device, num_queries = call.q.device, call.q.shape[-3]
     card, shape = runtime.hardware(device), arguments.head_shape(call)
     chosen = tiles.prefill_tiles(card, shape, call.max_query_len or num_queries)
-    layout = arguments.layout(
-        card, shape, arguments.block_size(call), chosen.rows, chosen.keys, transposed=False
-    )
+    layout = arguments.layout(card, shape, arguments.block_size(call), chosen.rows, chosen.keys)
     num_pairs = num_queries * shape.group_size
     if call.query_starts is None:
         seq_len = call.k_cache.shape[1]

@@ -1,6 +1,7 @@
 """Split-KV attention: schedule, attend to the parts, and reduce them."""
 
 import functools
+import math
 from typing import NamedTuple
 
 import torch
@@ -30,8 +31,14 @@ class _Setup(NamedTuple):
     tiles: DecodeTiles
     queries: int  # the most in a row
     rows: int  # of a program's tile
+    pack: int  # KV heads in a program
     lanes: int  # programs that together cover all heads
     workers: int  # sets of lanes that fill the card once
+
+    @property
+    def costs(self) -> tuple[int, int]:
+        """The `row_cost` and `min_keys` of the schedule, in keys that each bring a whole pack."""
+        return max(1, self.tiles.row_cost // self.pack), max(1, self.tiles.min_keys // self.pack)
 
 
 def decode(call: Call, splitting: Splitting) -> None:
@@ -56,7 +63,7 @@ def decode(call: Call, splitting: Splitting) -> None:
 
 
 def short_rows(call: Call) -> None:
-    """The rows of a prefill call that have at most SHORT_QUERIES queries, and its padding."""
+    """The rows of a prefill call that have at most SHORT_QUERIES queries."""
     card, shape = runtime.hardware(call.q.device), arguments.head_shape(call)
     setup = _setup(card, shape, tiles.decode_rule(card, shape, SHORT_QUERIES), SHORT_QUERIES)
     _attend(call, setup, _balance_call(call, setup), may_split=True)
@@ -72,7 +79,7 @@ def prepare_plan(
     # Calls that are replayed before the first update then find no work, rather than garbage.
     workspace.items.fill_(-1)
     workspace.merges.fill_(-1)
-    return workspace, setup.tiles.keys, setup.tiles.min_keys
+    return workspace, *setup.costs
 
 
 def balance(
@@ -97,12 +104,15 @@ def balance(
 @functools.cache
 def _setup(card: Hardware, shape: HeadShape, chosen: DecodeTiles, queries: int) -> _Setup:
     rows = padded(min(queries * shape.group_size, chosen.max_rows))
-    lanes = shape.num_kv_heads * triton.cdiv(shape.group_size, rows // queries)
+    pack = math.gcd(shape.num_kv_heads, chosen.pack) if queries == 1 else 1
+    while pack > 1 and pack * shape.group_size > rows:
+        pack //= 2
+    lanes = shape.num_kv_heads // pack * triton.cdiv(shape.group_size, rows // queries)
     workers = max(1, card.num_sms * chosen.programs_per_sm // lanes)
     # Leaving a few SMs idle costs no bandwidth, and common batches then divide without remainder.
     if (power := 1 << workers.bit_length() - 1) >= 0.95 * workers:
         workers = power
-    return _Setup(card, shape, chosen, queries, rows, lanes, workers)
+    return _Setup(card, shape, chosen, queries, rows, pack, lanes, workers)
 
 
 def _balance_call(call: Call, setup: _Setup) -> Workspace:
@@ -110,7 +120,7 @@ def _balance_call(call: Call, setup: _Setup) -> Workspace:
     workspace = _balanced_workspace(setup, call.batch_size, call.q.device)
     balance(
         workspace.items, workspace.merges, call.seq_lens, call.query_starts, call.window,
-        setup.tiles.keys, setup.tiles.min_keys,
+        *setup.costs,
     )  # fmt: skip
     return workspace
 
@@ -144,10 +154,16 @@ def _allocate(
 
 
 def _attend(call: Call, setup: _Setup, workspace: Workspace, *, may_split: bool) -> None:
-    card, shape, chosen, queries, rows, lanes, _ = setup
+    card, shape, chosen, queries, rows, pack, lanes, _ = setup
     device, workers = call.q.device, workspace.merges.shape[0]
     layout = arguments.layout(
-        card, shape, arguments.block_size(call), rows, chosen.keys, chosen.transposed
+        card,
+        shape,
+        arguments.block_size(call),
+        rows,
+        chosen.keys,
+        pack=pack,
+        transposed=chosen.transposed,
     )
     results = arguments.results(call)
     partials = Partials(workspace.partial_out, workspace.partial_lse)
@@ -155,9 +171,8 @@ def _attend(call: Call, setup: _Setup, workspace: Workspace, *, may_split: bool)
         split_kernel, (lanes * workers,), device,
         arguments.qkv(call), results, partials, workspace.items,
         call.block_tables, arguments.table_stride(call), arguments.scaling(call),
-        call.window, call.reach,
-        None if call.query_starts is None else call.query_starts[-1:], call.q.shape[0],
-        L=layout, QUERIES=queries, PDL=card.has_pdl,
+        call.window, call.reach, call.batch_size, call.capacity, call.k_cache.shape[0],
+        L=layout, QUERIES=queries, PREFETCH=chosen.prefetch, PDL=card.has_pdl,
         num_warps=chosen.warps, num_stages=arguments.stages(chosen.stages, call),
     )  # fmt: skip
     if may_split and workers > 1:

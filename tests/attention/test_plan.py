@@ -1,0 +1,61 @@
+import pytest
+import torch
+
+from pagedkv.attention import DecodePlan, paged_decode
+from pagedkv.errors import InvalidArgumentError
+from tests.attention.reference import assert_close, make_batch, make_plan
+
+
+@pytest.mark.parametrize("window", [None, 50])
+def test_one_plan_serves_changing_batches(device, backend, half, window):
+    plan = make_plan(make_batch(device, [1], dtype=half), window=window)
+    for seq_lens in ([400, 3, 0], [5], [90, 200]):
+        batch = make_batch(device, seq_lens, dtype=half)
+        plan.update(batch.block_tables, batch.seq_lens)
+        options = {"backend": backend, "return_lse": True, "window": window}
+        result = paged_decode(*batch.decode, plan=plan, **options)
+        assert_close(result, batch.expected(window=window))
+
+
+def test_the_workspace_does_not_grow_with_length(device):
+    pytest.importorskip("triton")
+    batch = make_batch(device, [1])
+    short, long = (make_plan(batch, max_seq_len=length)._workspace for length in (2**10, 2**30))
+    assert [buffer.shape for buffer in short] == [buffer.shape for buffer in long]
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [{"num_heads": 8}, {"head_dim": 64}, {"block_size": 8}, {"window": 3}, {"dtype": torch.half}],
+    ids=str,
+)
+def test_a_plan_for_another_call_is_refused(device, wrong):
+    batch = make_batch(device, [5])
+    plan = make_plan(batch, **wrong)
+    plan.update(batch.block_tables, batch.seq_lens)
+    with pytest.raises(InvalidArgumentError, match=f"plan is for {next(iter(wrong))}"):
+        paged_decode(*batch.decode, plan=plan)
+
+
+def test_a_plan_must_be_updated_for_the_batch(device):
+    batch = make_batch(device, [5, 6])
+    plan = make_plan(batch, max_batch_size=1)
+    with pytest.raises(InvalidArgumentError, match="update"):
+        paged_decode(*batch.decode, plan=plan)
+    with pytest.raises(InvalidArgumentError, match="max_batch_size"):
+        plan.update(batch.block_tables, batch.seq_lens)
+    plan.update(batch.block_tables[:1], batch.seq_lens[:1])
+    with pytest.raises(InvalidArgumentError, match="batch size 1"):
+        paged_decode(*batch.decode, plan=plan)
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [{"max_batch_size": 0}, {"num_kv_heads": 3}, {"dtype": "bf16"}, {"device": "abacus"}],
+    ids=str,
+)
+def test_bad_sizes_are_refused(wrong):
+    sizes = {"max_batch_size": 1, "max_seq_len": 1, "num_heads": 4, "num_kv_heads": 2}
+    sizes |= {"head_dim": 8, "block_size": 1, "dtype": torch.half, "device": "cpu"}
+    with pytest.raises(InvalidArgumentError, match=next(iter(wrong))):
+        DecodePlan(**sizes | wrong)
