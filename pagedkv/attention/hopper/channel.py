@@ -10,6 +10,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
+from pagedkv.attention.hopper.plan import Work
+
+_FIELDS = gl.constexpr(len(Work._fields))
+
 
 class Channel(NamedTuple):
     buffers: gl.shared_memory_descriptor
@@ -54,6 +58,41 @@ def receive(channel: Channel, count: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def release(channel: Channel, count: gl.tensor) -> None:
-    """Tell the writer that this reader is done with a message."""
+    """Tell the writer that this reader is done with a message.
+
+    A reader that loaded a TMA's message into registers must call `fence_async_shared` first, or
+    the next copy can overtake its loads.
+    """
     stage, _ = _place(channel, count)
+    gl.thread_barrier()  # one thread arrives, for all the reader's warps
     mbarrier.arrive(channel.empty.index(stage))
+
+
+@gluon.jit
+def open_work_channel(READERS: gl.constexpr) -> Channel:
+    STAGES: gl.constexpr = 2
+    layout: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
+    cells = gl.allocate_shared_memory(gl.int32, [STAGES * _FIELDS, 1], layout)
+    return open_channel(cells, STAGES, READERS)
+
+
+@gluon.jit
+def send_work(channel: Channel, count: gl.tensor, work: Work) -> None:
+    layout: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
+    stage = reserve(channel, count)
+    for field in gl.static_range(_FIELDS):
+        cell = channel.buffers.index(stage * _FIELDS + field)
+        cell.store(gl.full([1], work[field], gl.int32, layout))
+    gl.thread_barrier()
+    mbarrier.arrive(channel.full.index(stage))
+
+
+@gluon.jit
+def receive_work(channel: Channel, count: gl.tensor) -> Work:
+    layout: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
+    stage = receive(channel, count)
+    fields = []
+    for field in gl.static_range(_FIELDS):
+        fields += [gl.sum(channel.buffers.index(stage * _FIELDS + field).load(layout), 0)]
+    release(channel, count)
+    return Work(*fields)

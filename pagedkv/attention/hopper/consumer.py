@@ -2,11 +2,11 @@
 
 Each step starts two products, the scores of one tile and the weighted values of the tile before,
 and takes the softmax of the first while the second runs. Steps carry on from one item to the
-next, and consumers start their products in turn, so the tensor cores have no cause to pause:
+next, and the two consumers fall into turns, so the tensor cores have no cause to pause:
 
     tensor cores   | QK 0 | PV 0 | QK 1 | PV 1 | QK 0 | PV 0 |
-    consumer 0            | softmax ...      |        | softmax ...
-    consumer 1                          | softmax ...      |
+    consumer 0            |     softmax      |        |     softmax
+    consumer 1                          |     softmax      |
 """
 
 from typing import NamedTuple
@@ -15,8 +15,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from pagedkv.attention.hopper.channel import Channel, receive, release
-from pagedkv.attention.hopper.schedule import Work, key_tiles, receive_work
+from pagedkv.attention.hopper.channel import Channel, receive, receive_work, release
+from pagedkv.attention.hopper.plan import Work, key_tiles
+from pagedkv.attention.hopper.results import ROWS, Results, locate
 from pagedkv.attention.hopper.softmax import (
     Scoring,
     Softmax,
@@ -27,8 +28,6 @@ from pagedkv.attention.hopper.softmax import (
     update_softmax,
 )
 
-_FIRST_TURN = gl.constexpr(12)  # of 16 named barriers; Triton takes its own from 0 upwards
-
 
 class Inputs(NamedTuple):
     works: Channel
@@ -37,30 +36,14 @@ class Inputs(NamedTuple):
     v: Channel
 
 
-class Output(NamedTuple):
-    """A tensor [batch, tokens, heads, ...] in global memory."""
-
-    base: gl.tensor  # None if it is not wanted
-    row_stride: gl.tensor
-    token_stride: gl.tensor
-    head_stride: gl.tensor
-
-
 @gluon.jit
 def consume(
-    inputs: Inputs,
-    out: Output,
-    lse: Output,
-    scoring: Scoring,
-    INDEX: gl.constexpr,
-    CONFIG: gl.constexpr,
+    inputs: Inputs, results: Results, scoring: Scoring, INDEX: gl.constexpr, CONFIG: gl.constexpr
 ) -> None:
-    if CONFIG.consumers - 1 == INDEX:
-        _pass_turn(INDEX, CONFIG)
     work = receive_work(inputs.works, 0)
-    first, start = key_tiles(work, scoring.window, CONFIG)
-    scores = _start_scores(_receive_queries(inputs.q, 0, INDEX, CONFIG), inputs.k, 0, CONFIG)
-    scores = warpgroup_mma_wait(0, [scores])
+    q = _receive_queries(inputs.q, 0, INDEX)
+    first, start = key_tiles(work, CONFIG)
+    scores = warpgroup_mma_wait(0, [_start_scores(q, inputs.k, 0, CONFIG)])
     release(inputs.k, 0)
     softmax, weights, _ = update_softmax(
         start_softmax(CONFIG), scores, start, work, scoring, INDEX, CONFIG
@@ -70,10 +53,6 @@ def consume(
     tile = 0  # the one whose weights are in p
     while work.num_queries > 0:
         acc = gl.full([64, CONFIG.v_head_dim], 0, gl.float32, product_layout(CONFIG.v_head_dim))
-        q = _receive_queries(inputs.q, item, INDEX, CONFIG)
-        if CONFIG.q_in_registers:
-            q = q.load(gl.DotOperandLayout(0, product_layout(CONFIG.keys), 2))
-            release(inputs.q, item * CONFIG.consumers + INDEX)
         while start > first:
             start -= CONFIG.keys
             softmax, p, acc, decay = _step(
@@ -81,27 +60,26 @@ def consume(
             )
             acc = scale_rows(acc, decay)
             tile += 1
-        if not CONFIG.q_in_registers:
-            release(inputs.q, item * CONFIG.consumers + INDEX)
+        release(inputs.q, item)
 
         # The step that ends this item starts the next.
         done, done_softmax = work, softmax
         item += 1
         work = receive_work(inputs.works, item)
-        q = _receive_queries(inputs.q, item, INDEX, CONFIG)
-        first, start = key_tiles(work, scoring.window, CONFIG)
-        softmax, p, acc, decay = _step(
+        q = _receive_queries(inputs.q, item, INDEX)
+        first, start = key_tiles(work, CONFIG)
+        softmax, p, acc, _ = _step(
             inputs, tile, q, p, acc, start_softmax(CONFIG), start, work, scoring, INDEX, CONFIG
         )
         tile += 1
-        _store(out, lse, acc, done_softmax, done, INDEX, CONFIG)
+        _finish(results, acc, done_softmax, done, INDEX, CONFIG)
 
 
 @gluon.jit
 def _step(
     inputs: Inputs,
     tile: gl.tensor,
-    q: gl.tensor,
+    q: gl.shared_memory_descriptor,
     p: gl.tensor,
     acc: gl.tensor,
     softmax: Softmax,
@@ -112,19 +90,16 @@ def _step(
     CONFIG: gl.constexpr,
 ) -> tuple[Softmax, gl.tensor, gl.tensor, gl.tensor]:
     """Add the values of `tile` to `acc`, and weigh the next tile, whose first key is `start`."""
-    _await_turn(INDEX, CONFIG)
     scores = _start_scores(q, inputs.k, tile + 1, CONFIG)
     v = inputs.v.buffers.index(receive(inputs.v, tile))
     acc = warpgroup_mma(p, v, acc, is_async=True)
-    _pass_turn(INDEX, CONFIG)
 
     scores = warpgroup_mma_wait(1, [scores])
     release(inputs.k, tile + 1)
     softmax, weights, decay = update_softmax(softmax, scores, start, work, scoring, INDEX, CONFIG)
 
-    # This wait passes at once. But it is a loop, which ptxas cannot lift the next wait over, as it
-    # otherwise does to before the softmax.
-    if CONFIG.pin:
+    if CONFIG.v_head_dim > 64:  # a narrower product ends too soon to gain from this
+        # Passes at once, but is a loop, which stops ptxas lifting the next wait above the softmax.
         receive(inputs.v, tile)
     acc = warpgroup_mma_wait(0, [acc])
     release(inputs.v, tile)
@@ -133,13 +108,15 @@ def _step(
 
 @gluon.jit
 def _receive_queries(
-    queries: Channel, item: gl.tensor, INDEX: gl.constexpr, CONFIG: gl.constexpr
+    queries: Channel, item: gl.tensor, INDEX: gl.constexpr
 ) -> gl.shared_memory_descriptor:
-    return queries.buffers.index(receive(queries, item * CONFIG.consumers + INDEX))
+    return queries.buffers.index(receive(queries, item)).slice(64 * INDEX, 64)
 
 
 @gluon.jit
-def _start_scores(q: gl.tensor, keys: Channel, tile: gl.tensor, CONFIG: gl.constexpr) -> gl.tensor:
+def _start_scores(
+    q: gl.shared_memory_descriptor, keys: Channel, tile: gl.tensor, CONFIG: gl.constexpr
+) -> gl.tensor:
     k = keys.buffers.index(receive(keys, tile))
     unused = gl.full([64, CONFIG.keys], 0, gl.float32, product_layout(CONFIG.keys))
     return warpgroup_mma(q, k.permute([1, 0]), unused, use_acc=False, is_async=True)
@@ -152,53 +129,47 @@ def _as_operand(weights: gl.tensor, values: Channel) -> gl.tensor:
 
 
 @gluon.jit
-def _await_turn(INDEX: gl.constexpr, CONFIG: gl.constexpr) -> None:
-    if CONFIG.ping_pong:
-        barrier = gl.to_tensor(_FIRST_TURN + INDEX)
-        gl.inline_asm_elementwise("bar.sync $1, 256;", "=r,n", [barrier], gl.int32, False, 1)
-
-
-@gluon.jit
-def _pass_turn(INDEX: gl.constexpr, CONFIG: gl.constexpr) -> None:
-    if CONFIG.ping_pong:
-        barrier = gl.to_tensor(_FIRST_TURN + (INDEX + 1) % CONFIG.consumers)
-        gl.inline_asm_elementwise("bar.arrive $1, 256;", "=r,n", [barrier], gl.int32, False, 1)
-
-
-@gluon.jit
-def _store(
-    out: Output,
-    lse: Output,
+def _finish(
+    results: Results,
     acc: gl.tensor,
     softmax: Softmax,
     work: Work,
     INDEX: gl.constexpr,
     CONFIG: gl.constexpr,
 ) -> None:
-    normaliser, log_sum = finish_softmax(softmax)
-    if lse.base is not None:
-        by_row: gl.constexpr = log_sum.type.layout
-        pointers, ours = _row_pointers(lse, work, by_row, INDEX, CONFIG)
-        gl.store(pointers, log_sum, ours)
-
-    layout: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
-    result = gl.convert_layout(scale_rows(acc, normaliser).to(out.base.dtype.element_ty), layout)
-    pointers, ours = _row_pointers(out, work, gl.SliceLayout(1, layout), INDEX, CONFIG)
-    columns = gl.arange(0, CONFIG.v_head_dim, gl.SliceLayout(0, layout))[None, :]
-    gl.store(pointers[:, None] + columns, result, ours[:, None] & (columns < CONFIG.out_dim))
+    normaliser, lse = finish_softmax(softmax)
+    out = scale_rows(acc, normaliser)
+    if work.slot < 0:
+        _store(results, out, lse, work, INDEX, CONFIG)
+    else:
+        _store_part(results, out, lse, work.slot * ROWS + 64 * INDEX)
 
 
 @gluon.jit
-def _row_pointers(
-    output: Output, work: Work, LAYOUT: gl.constexpr, INDEX: gl.constexpr, CONFIG: gl.constexpr
-) -> tuple[gl.tensor, gl.tensor]:
-    """Where each of this consumer's rows goes, and whether its query belongs to the item."""
-    rows = 64 * INDEX + gl.arange(0, 64, LAYOUT)
-    query = rows // CONFIG.pack
-    pointers = (
-        output.base
-        + work.row.to(gl.int64) * output.row_stride
-        + (work.token + query).to(gl.int64) * output.token_stride
-        + (work.head + rows % CONFIG.pack).to(gl.int64) * output.head_stride
-    )
-    return pointers, query < work.num_queries
+def _store(
+    results: Results,
+    out: gl.tensor,
+    lse: gl.tensor,
+    work: Work,
+    INDEX: gl.constexpr,
+    CONFIG: gl.constexpr,
+) -> None:
+    num_rows = work.num_queries * CONFIG.pack  # later ones belong to another row of the batch
+    if results.lse.base is not None:
+        rows = 64 * INDEX + gl.arange(0, 64, lse.type.layout)
+        gl.store(locate(results.lse, work, rows, CONFIG), lse, rows < num_rows)
+
+    vectors: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
+    out = gl.convert_layout(out.to(results.out.base.dtype.element_ty), vectors)
+    rows = 64 * INDEX + gl.arange(0, 64, gl.SliceLayout(1, vectors))[:, None]
+    columns = gl.arange(0, CONFIG.v_head_dim, gl.SliceLayout(0, vectors))[None, :]
+    ours = (rows < num_rows) & (columns < CONFIG.out_dim)
+    gl.store(locate(results.out, work, rows, CONFIG) + columns, out, ours)
+
+
+@gluon.jit
+def _store_part(results: Results, out: gl.tensor, lse: gl.tensor, first_cell: gl.tensor) -> None:
+    gl.store(results.part_lses + first_cell + gl.arange(0, 64, lse.type.layout), lse)
+    cells = first_cell + gl.arange(0, 64, gl.SliceLayout(1, out.type.layout))[:, None]
+    columns = gl.arange(0, out.shape[1], gl.SliceLayout(0, out.type.layout))[None, :]
+    gl.store(results.part_outs + cells * out.shape[1] + columns, out)

@@ -4,21 +4,21 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
-from pagedkv.attention.hopper.channel import Channel, open_channel
-from pagedkv.attention.hopper.consumer import Inputs, Output, consume
-from pagedkv.attention.hopper.loaders import Stream, Tables, load_queries_and_keys, load_values
-from pagedkv.attention.hopper.schedule import count_items, open_work_channel
+from pagedkv.attention.hopper.channel import Channel, open_channel, open_work_channel
+from pagedkv.attention.hopper.consumer import Inputs, consume
+from pagedkv.attention.hopper.loaders import Stream, Tables, load_q_and_k, load_v
+from pagedkv.attention.hopper.plan import count_items
+from pagedkv.attention.hopper.results import ROWS, STRIDES, Output, Results
 from pagedkv.attention.hopper.softmax import Scoring
 from pagedkv.attention.kernels.pdl import release_successor, wait_for_predecessor
 
+_STAGES = gl.constexpr(2)  # tiles of K in shared memory, and of V; more gained nothing
+
 
 @gluon.jit(
-    do_not_specialize=[
-        "table_stride", "out_row_stride", "out_token_stride", "out_head_stride",
-        "lse_row_stride", "lse_token_stride", "lse_head_stride", "window",
-    ],
+    do_not_specialize=["table_stride", "window", *STRIDES],
     do_not_specialize_on_alignment=["block_tables", "lse"],
-)  # fmt: skip
+)
 def hopper_prefill(
     plan: gl.tensor,
     q: tma.tensor_descriptor,
@@ -26,6 +26,8 @@ def hopper_prefill(
     v: tma.tensor_descriptor,
     block_tables: gl.tensor | None,
     table_stride: gl.tensor,
+    part_outs: gl.tensor,
+    part_lses: gl.tensor,
     out: gl.tensor,
     out_row_stride: gl.tensor,  # this and the next two count vectors of 8 values
     out_token_stride: gl.tensor,
@@ -41,10 +43,10 @@ def hopper_prefill(
     CONFIG: gl.constexpr,
     PDL: gl.constexpr,
 ) -> None:
-    works = open_work_channel(CONFIG.consumers + 1)
-    queries = _open_tiles(q.dtype, CONFIG.q_stages * CONFIG.consumers, 64, CONFIG.head_dim, 1)
-    keys = _open_tiles(k.dtype, CONFIG.stages, CONFIG.keys, CONFIG.head_dim, CONFIG.consumers)
-    values = _open_tiles(v.dtype, CONFIG.stages, CONFIG.keys, CONFIG.v_head_dim, CONFIG.consumers)
+    works = open_work_channel(READERS=3)
+    queries = _open_tiles(q.dtype, CONFIG.q_stages, ROWS, CONFIG.head_dim)
+    keys = _open_tiles(k.dtype, _STAGES, CONFIG.keys, CONFIG.head_dim)
+    values = _open_tiles(v.dtype, _STAGES, CONFIG.keys, CONFIG.v_head_dim)
     fence_async_shared()  # TMA must see the barriers as they were set up
 
     tables = Tables(block_tables, table_stride)
@@ -52,50 +54,28 @@ def hopper_prefill(
     inputs = Inputs(works, queries, keys, values)
     outs = Output(out, 8 * out_row_stride, 8 * out_token_stride, 8 * out_head_stride)
     lses = Output(lse, lse_row_stride, lse_token_stride, lse_head_stride)
+    results = Results(outs, lses, part_outs, part_lses)
     scoring = Scoring(scale, soft_cap, window)
 
     wait_for_predecessor(PDL)
     release_successor(PDL)
     if gl.program_id(0) < count_items(plan):
-        if CONFIG.consumers == 2:
-            gl.warp_specialize(
-                [
-                    (consume, (inputs, outs, lses, scoring, 0, CONFIG)),
-                    (consume, (inputs, outs, lses, scoring, 1, CONFIG)),
-                    (
-                        load_queries_and_keys,
-                        (plan, works, q_in, k_in, tables, window, DENSE, CONFIG),
-                    ),
-                    (load_values, (works, v_in, tables, window, CONFIG)),
-                ],
-                worker_num_warps=[4, 1, 1],
-                worker_num_regs=[232, 40, 40],
-            )
-        else:
-            gl.warp_specialize(
-                [
-                    (consume, (inputs, outs, lses, scoring, 0, CONFIG)),
-                    (consume, (inputs, outs, lses, scoring, 1, CONFIG)),
-                    (consume, (inputs, outs, lses, scoring, 2, CONFIG)),
-                    (
-                        load_queries_and_keys,
-                        (plan, works, q_in, k_in, tables, window, DENSE, CONFIG),
-                    ),
-                    (load_values, (works, v_in, tables, window, CONFIG)),
-                ],
-                worker_num_warps=[4, 4, 1, 1],
-                worker_num_regs=[160, 160, 32, 32],
-            )
+        gl.warp_specialize(
+            [
+                (consume, (inputs, results, scoring, 0, CONFIG)),
+                (consume, (inputs, results, scoring, 1, CONFIG)),
+                (load_q_and_k, (plan, works, q_in, k_in, tables, window, DENSE, CONFIG)),
+                (load_v, (works, v_in, tables, CONFIG)),
+            ],
+            worker_num_warps=[4, 1, 1],
+            worker_num_regs=[232, 40, 40],
+        )
 
 
 @gluon.jit
 def _open_tiles(
-    dtype: gl.constexpr,
-    STAGES: gl.constexpr,
-    ROWS: gl.constexpr,
-    COLUMNS: gl.constexpr,
-    READERS: gl.constexpr,
+    dtype: gl.constexpr, STAGES: gl.constexpr, HEIGHT: gl.constexpr, WIDTH: gl.constexpr
 ) -> Channel:
-    layout: gl.constexpr = gl.NVMMASharedLayout(128, 16)
-    buffers = gl.allocate_shared_memory(dtype, [STAGES, ROWS, COLUMNS], layout)
-    return open_channel(buffers, STAGES, READERS)
+    layout: gl.constexpr = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16)
+    buffers = gl.allocate_shared_memory(dtype, [STAGES, HEIGHT, WIDTH], layout)
+    return open_channel(buffers, STAGES, READERS=2)

@@ -14,15 +14,14 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from pagedkv.attention.hopper.channel import Channel, reserve
-from pagedkv.attention.hopper.schedule import (
+from pagedkv.attention.hopper.channel import Channel, receive_work, reserve, send_work
+from pagedkv.attention.hopper.plan import (
+    RECORD,
     Work,
+    describe_item,
     draw_item,
-    find_work,
-    first_key,
+    find_record,
     key_tiles,
-    receive_work,
-    send_work,
 )
 
 
@@ -39,7 +38,7 @@ class Tables(NamedTuple):
 
 
 @gluon.jit
-def load_queries_and_keys(
+def load_q_and_k(
     plan: gl.tensor,
     works: Channel,
     queries: Stream,
@@ -50,52 +49,45 @@ def load_queries_and_keys(
     CONFIG: gl.constexpr,
 ) -> None:
     """Draw items until none is left. The closing item gets a Q and a K too, but no V."""
-    CONSUMERS: gl.constexpr = CONFIG.consumers
-    work, rank = find_work(plan, gl.program_id(0), gl.to_tensor(0), CONFIG)
+    item = gl.program_id(0)
+    record = plan + RECORD
     num_items = 0
     num_tiles = 0
     more = True
     while more:
+        record = find_record(plan, item, record)
+        work = describe_item(plan, item, record, window, CONFIG)
         send_work(works, num_items, work)
-        for consumer in gl.static_range(CONSUMERS):
-            stage = _expect_tile(queries.channel, num_items * CONSUMERS + consumer)
-            token = work.token + consumer * 64 // CONFIG.pack
-            _copy_piece(queries, stage, 0, work.row if DENSE else 0, token, work.head)
-        num_tiles = _load_tiles(keys, num_tiles, work, tables, window, CONFIG)
+        stage = _expect_tile(queries.channel, num_items)
+        _copy_piece(queries, stage, 0, work.row if DENSE else 0, work.token, work.head)
+        num_tiles = _load_tiles(keys, num_tiles, work, tables, CONFIG)
         num_items += 1
         more = work.num_queries > 0
-        work, rank = find_work(plan, draw_item(plan), rank, CONFIG)
+        item = draw_item(plan)
 
 
 @gluon.jit
-def load_values(
-    works: Channel, values: Stream, tables: Tables, window: gl.tensor | None, CONFIG: gl.constexpr
-) -> None:
+def load_v(works: Channel, values: Stream, tables: Tables, CONFIG: gl.constexpr) -> None:
     work = receive_work(works, 0)
     num_items = 1
     num_tiles = 0
     while work.num_queries > 0:
-        num_tiles = _load_tiles(values, num_tiles, work, tables, window, CONFIG)
+        num_tiles = _load_tiles(values, num_tiles, work, tables, CONFIG)
         work = receive_work(works, num_items)
         num_items += 1
 
 
 @gluon.jit
 def _load_tiles(
-    stream: Stream,
-    count: gl.tensor,
-    work: Work,
-    tables: Tables,
-    window: gl.tensor | None,
-    CONFIG: gl.constexpr,
+    stream: Stream, count: gl.tensor, work: Work, tables: Tables, CONFIG: gl.constexpr
 ) -> gl.tensor:
     """Send the item's tiles, last first, and return the channel's new count."""
     PIECES: gl.constexpr = CONFIG.keys // CONFIG.piece
-    first, start = key_tiles(work, window, CONFIG)
+    first, start = key_tiles(work, CONFIG)
     while start >= first:
         places = []  # looked up before the wait for a stage, which hides the table's latency
         for piece in gl.static_range(PIECES):
-            places += [_find_piece(start + piece * CONFIG.piece, work, tables, window, CONFIG)]
+            places += [_find_piece(start + piece * CONFIG.piece, work, tables, CONFIG)]
         stage = _expect_tile(stream.channel, count)
         for piece in gl.static_range(PIECES):
             block, offset = places[piece]
@@ -107,10 +99,10 @@ def _load_tiles(
 
 @gluon.jit
 def _find_piece(
-    key: gl.tensor, work: Work, tables: Tables, window: gl.tensor | None, CONFIG: gl.constexpr
+    key: gl.tensor, work: Work, tables: Tables, CONFIG: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor]:
     """The block, and the offset in it, from which to copy the piece that starts at `key`."""
-    seen = (key < work.key_stop) & (key + CONFIG.piece > first_key(work, window))
+    seen = (key < work.key_stop) & (key + CONFIG.piece > work.key_start)
     if CONFIG.block_size is None:
         block = work.row
         offset = key

@@ -8,7 +8,7 @@ import torch
 
 from pagedkv.attention import runtime
 from pagedkv.attention.call import Call
-from pagedkv.attention.hopper.config import SLAB, Config
+from pagedkv.attention.hopper.config import ROWS, Config
 
 __all__ = ["run", "supports"]
 
@@ -16,6 +16,8 @@ _TRITON_SERIES = "3.6."  # Gluon is experimental and changes with each release
 _MAX_HEAD_DIM = 256
 _FAR = 1 << 29  # further than any key from any query, yet three of these add up within an int32
 _VECTOR = 8  # 16-bit values in the 16 bytes to which TMA and our stores need alignment
+_SLAB = 64  # and in one 128-byte swizzle, the widest that one TMA copy moves
+_MERGERS = 4  # programs that merge, for each part
 _MIN_PIECE = 8  # rows after which the swizzle of shared memory repeats
 
 
@@ -43,35 +45,29 @@ def supports(call: Call) -> bool:
 def run(call: Call, *, min_queries: int) -> None:
     """Attend for the rows that have at least `min_queries` queries, and touch no other's output."""
     from pagedkv.attention.hopper.kernel import hopper_prefill
+    from pagedkv.attention.hopper.plan import MIN_CUT_KEYS
+    from pagedkv.attention.hopper.results import merge_parts
 
-    config = _configure(call)
-    hardware = runtime.hardware(call.q.device)
-    plan = _plan(call, config, max(min_queries, 1))
-    dense = call.query_starts is None
-    q, out = (call.q, call.out) if dense else (call.q[None], call.out[None])
+    device, config = call.q.device, _configure(call)
+    card = runtime.hardware(device)
+    max_keys = min(call.capacity, (_window(call) or _FAR) + config.queries)
+    plan = _plan(call, config, max(min_queries, 1), max_keys)
+    results = _results(call, config, card.num_sms)
     runtime.launch(
-        hopper_prefill,
-        (hardware.num_sms,),
-        q.device,
+        hopper_prefill, (card.num_sms,), device,
         plan,
-        _describe(q, 64 // config.pack, config.pack),
+        _describe(_by_rows(call, call.q), config.queries, config.pack),
         _describe(call.k_cache, config.piece, 1),
         _describe(call.v_cache, config.piece, 1),
-        call.block_tables,
-        0 if call.block_tables is None else call.block_tables.stride(0),
-        call.out,
-        *(stride // _VECTOR for stride in _row_strides(out)),
-        call.lse,
-        *((0, 0, 0) if call.lse is None else _row_strides(call.lse if dense else call.lse[None])),
-        float(call.scale),
-        None if call.soft_cap is None else float(call.soft_cap),
-        None if call.window is None else min(call.window, _FAR) + _reach(call),
-        DENSE=dense,
-        CONFIG=config,
-        PDL=hardware.has_pdl,
-        num_warps=4,
-        maxnreg=512 // (config.consumers + 1) // 8 * 8,  # an equal share, until they trade
-    )
+        call.block_tables, 0 if call.block_tables is None else call.block_tables.stride(0),
+        *results,
+        float(call.scale), None if call.soft_cap is None else float(call.soft_cap), _window(call),
+        DENSE=call.query_starts is None, CONFIG=config, PDL=card.has_pdl,
+        num_warps=4, maxnreg=168,  # a third of the registers for each warpgroup, until they trade
+    )  # fmt: skip
+    # An empty grid runs nothing but does compile, which a wider table then need not wait for.
+    grid = (card.num_sms, _MERGERS if max_keys >= MIN_CUT_KEYS.value else 0)
+    runtime.launch(merge_parts, grid, device, plan, *results, CONFIG=config, PDL=card.has_pdl)
 
 
 @functools.cache
@@ -99,6 +95,11 @@ def _reach(call: Call) -> int:
     return _FAR if call.reach is None else min(call.reach, _FAR)
 
 
+def _window(call: Call) -> int | None:
+    """How many keys a query sees, counting back from the last that it can reach."""
+    return None if call.window is None else min(call.window, _FAR) + _reach(call)
+
+
 def _configure(call: Call) -> Config:
     num_heads = call.q.shape[-2]
     group = num_heads // call.k_cache.shape[2]
@@ -116,40 +117,43 @@ def _configure(call: Call) -> Config:
         block_size=block_size,
         keys=keys,
         piece=math.gcd(keys, block_size or keys),
-        stages=2,
         q_stages=1 if wide else 2,
-        q_in_registers=False,
     )
 
 
 def _pad(dim: int) -> int:
-    return max(1 << (dim - 1).bit_length(), SLAB)
+    return max(1 << (dim - 1).bit_length(), _SLAB)
 
 
-def _plan(call: Call, config: Config, min_queries: int) -> torch.Tensor:
+def _plan(call: Call, config: Config, min_queries: int, max_keys: int) -> torch.Tensor:
     """Queue the kernel that numbers the work items."""
-    from pagedkv.attention.hopper.schedule import PLAN_ROWS, RECORD, plan_prefill
+    from pagedkv.attention.hopper.plan import PLAN_ROWS, RECORD, plan_prefill
 
-    batch = call.batch_size
-    plan = torch.empty((1 + batch, RECORD.value), dtype=torch.int32, device=call.q.device)
+    device, size = call.q.device, call.batch_size
+    card = runtime.hardware(device)
+    plan = torch.empty((1 + size, RECORD.value), dtype=torch.int32, device=device)
     runtime.launch(
-        plan_prefill,
-        (batch // PLAN_ROWS.value + 1,),
-        plan.device,
-        plan,
-        batch,
-        call.query_starts,
-        call.seq_lens,
-        call.q.shape[-3],
-        call.k_cache.shape[1],
-        min_queries,
-        call.query_offset,
-        _reach(call),
-        QUERIES=config.queries,
-        PACKS=config.num_heads // config.pack,
-        PDL=runtime.hardware(plan.device).has_pdl,
-    )
+        plan_prefill, (size // PLAN_ROWS.value + 1,), device,
+        plan, size, call.query_starts, call.seq_lens, call.q.shape[-3], call.capacity,
+        min_queries, call.query_offset, _reach(call), max_keys,
+        QUERIES=config.queries, PACKS=config.packs, PROGRAMS=card.num_sms, PDL=card.has_pdl,
+    )  # fmt: skip
     return plan
+
+
+def _results(call: Call, config: Config, num_slots: int) -> tuple[object, ...]:
+    """The arguments that say where results go, with new slots for those of parts."""
+    part_outs = call.q.new_empty((num_slots, ROWS, config.v_head_dim), dtype=torch.float32)
+    part_lses = part_outs.new_empty((num_slots, ROWS))
+    # Counted in vectors, so that the compiler knows their alignment without specialising on them.
+    out_strides = [stride // _VECTOR for stride in _row_strides(_by_rows(call, call.out))]
+    lse_strides = [0, 0, 0] if call.lse is None else _row_strides(_by_rows(call, call.lse))
+    return part_outs, part_lses, call.out, *out_strides, call.lse, *lse_strides
+
+
+def _by_rows(call: Call, tensor: torch.Tensor) -> torch.Tensor:
+    """A view that starts [batch, tokens, heads], where a ragged batch has size 1."""
+    return tensor if call.query_starts is None else tensor[None]
 
 
 def _describe(tensor: torch.Tensor, tokens: int, heads: int) -> Any:
@@ -160,7 +164,7 @@ def _describe(tensor: torch.Tensor, tokens: int, heads: int) -> Any:
     strides = [stride or _VECTOR for stride in _row_strides(tensor)]
     layout = NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=4)
     return TensorDescriptor(
-        tensor, list(tensor.shape), [*strides, 1], [1, tokens, heads, SLAB], layout
+        tensor, list(tensor.shape), [*strides, 1], [1, tokens, heads, _SLAB], layout
     )
 
 

@@ -5,12 +5,8 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from pagedkv.attention.hopper.schedule import Work
-
-_LOG2_E = gl.constexpr(1.4426950408889634)
-_LN_2 = gl.constexpr(0.6931471805599453)
-_MASKED = gl.constexpr(-float("inf"))
-_LOWEST = gl.constexpr(-3.0e38)  # finite, so that a row with no key yet never takes inf - inf
+from pagedkv.attention.hopper.plan import Work
+from pagedkv.attention.kernels.softmax import LN_2, LOG2_E, LOWEST, MINUS_INF
 
 
 class Scoring(NamedTuple):
@@ -41,7 +37,7 @@ def _sums_layout() -> gl.DistributedLinearLayout:
 @gluon.jit
 def start_softmax(CONFIG: gl.constexpr) -> Softmax:
     rows: gl.constexpr = gl.SliceLayout(1, product_layout(CONFIG.keys))
-    maximum = gl.full([64], _LOWEST, gl.float32, rows)
+    maximum = gl.full([64], LOWEST, gl.float32, rows)
     return Softmax(maximum, gl.zeros([64, 4], gl.float32, _sums_layout()))
 
 
@@ -57,10 +53,10 @@ def update_softmax(
 ) -> tuple[Softmax, gl.tensor, gl.tensor]:
     """Take in the tile at key `start`. Also returns its weights, and the older ones' decay."""
     if scoring.soft_cap is None:
-        factor = scoring.scale * _LOG2_E
+        factor = scoring.scale * LOG2_E
     else:
         scores = _tanh(scores * (scoring.scale / scoring.soft_cap))
-        factor = scoring.soft_cap * _LOG2_E
+        factor = scoring.soft_cap * LOG2_E
     if _needs_mask(start, work, scoring.window, CONFIG):
         scores = _mask(scores, start, work, scoring.window, INDEX, CONFIG)
     maximum = gl.maximum(softmax.maximum, gl.max(scores, 1) * factor)
@@ -74,7 +70,7 @@ def update_softmax(
 def finish_softmax(softmax: Softmax) -> tuple[gl.tensor, gl.tensor]:
     """What to multiply each row of the output by, and the natural log-sum-exp."""
     total = gl.convert_layout(gl.sum(softmax.sums, 1), softmax.maximum.type.layout, True)
-    return gl.where(total == 0, 0.0, 1.0 / total), (softmax.maximum + gl.log2(total)) * _LN_2
+    return gl.where(total == 0, 0.0, 1.0 / total), (softmax.maximum + gl.log2(total)) * LN_2
 
 
 @gluon.jit
@@ -126,12 +122,12 @@ def _mask(
 
     last = gl.minimum(horizon, work.key_stop - 1) - start
     last += gl.where(last < gap_start, 0, gap)
-    scores = gl.where(rest <= last - thread, scores, _MASKED)
+    scores = gl.where(rest <= last - thread, scores, MINUS_INF)
     if window is not None:
         first = horizon + 1 - window - start
         first += gl.where(first < gap_start, 0, gap)
-        scores = gl.where(rest >= first - thread, scores, _MASKED)
+        scores = gl.where(rest >= first - thread, scores, MINUS_INF)
     if gap > 0:
         in_gap = (rest >= gap_start - thread) & (rest < gap_start + gap - thread)
-        scores = gl.where(in_gap, _MASKED, scores)
+        scores = gl.where(in_gap, MINUS_INF, scores)
     return scores

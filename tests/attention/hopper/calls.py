@@ -10,6 +10,8 @@ from pagedkv.attention.call import Call
 UNTOUCHED = 7.0
 # (queries, keys): whole and partial tiles and pages, no queries, no keys, more queries than keys
 RAGGED = [(300, 300), (1, 77), (0, 5), (128, 1024), (33, 517), (40, 0), (70, 20), (3, 128)]
+# Too few tiles of queries to fill a card, so that the longer rows are cut into parts.
+LONG_CONTEXTS = [[(5, 90), (70, 9001), (1, 7000), (33, 2100)], [(9, 50000)], [(2100, 2100)]]
 
 
 def paged_call(rows, *, heads=(8, 2), dims=(128, 128), block_size=16, device="cuda", **options):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from pagedkv.attention.hopper import prefill
-from tests.attention.hopper.calls import RAGGED, UNTOUCHED, dense_call, paged_call
+from tests.attention.hopper.calls import LONG_CONTEXTS, RAGGED, UNTOUCHED, dense_call, paged_call
 
 
 def attend(call, q, k, v):
@@ -73,6 +73,11 @@ class TestSmallPages:
         draw = random.Random(0).randint
         check(paged_call([(draw(0, 200), draw(0, 700)) for _ in range(300)]), min_queries=9)
 
+    @pytest.mark.parametrize("rows", LONG_CONTEXTS)
+    def test_few_queries_over_many_keys(self, rows):
+        check(paged_call(rows), min_queries=2)
+        check(paged_call(rows, query_offset=-20), min_queries=2)  # whose parts are mostly empty
+
     def test_one_graph_serves_any_lengths(self):
         call = paged_call([(200, 640), (200, 640), (200, 640)])
         check(call)
@@ -97,7 +102,7 @@ class TestSmallPages:
         check(paged_call(RAGGED))
         compiled = []
         monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **x: compiled.append(x))
-        for rows in ([(1, 1)], [(16, 240)] * 16, [(11, 0)] * 17):
+        for rows in ([(1, 1)], [(16, 240)] * 16, [(11, 0)] * 17, [(9, 5000)]):
             check(paged_call(rows))
         assert not compiled
 
@@ -133,12 +138,24 @@ class TestShapes:
         ],
     )
     def test_heads_and_block_sizes(self, heads, dims, block_size):
-        check(paged_call(RAGGED, heads=heads, dims=dims, block_size=block_size))
+        for rows in (RAGGED, LONG_CONTEXTS[0]):
+            check(paged_call(rows, heads=heads, dims=dims, block_size=block_size))
+
+    @pytest.mark.parametrize("block_size", [16, 128])
+    def test_a_busy_card_gives_the_same_bits_each_time(self, block_size):
+        """Races between loaders and consumers show only with many items for each program."""
+        call = paged_call([(1024, 1024)] * 24 + [(40, 30_000)], block_size=block_size)
+        check(call)
+        first = call.out.clone()
+        for _ in range(100):
+            prefill.run(call, min_queries=1)
+            assert torch.equal(call.out, first)
 
     def test_windows_with_a_soft_cap(self):
-        for window, causal in itertools.product([1, 4, 130, 2**40], [True, False]):
+        for window, causal in itertools.product([1, 4, 130, 3000, 2**40], [True, False]):
             options = {"window": window, "causal": causal, "soft_cap": 2.0}
-            check(paged_call(RAGGED, dtype=torch.float16, index=torch.int64, **options))
+            for rows in (RAGGED, LONG_CONTEXTS[0]):
+                check(paged_call(rows, dtype=torch.float16, index=torch.int64, **options))
 
     def test_contiguous_cache(self):
         call = paged_call([(50, 50), (150, 300), (9, 129)], block_size=300)
@@ -146,6 +163,13 @@ class TestShapes:
         check(call._replace(k_cache=k_cache, v_cache=v_cache, block_tables=None))
 
     def test_dense(self):
-        for shape in [(1, 1, 1), (3, 200, 200), (2, 3, 128), (2, 257, 100), (9, 512, 1000)]:
+        for shape in [
+            (1, 1, 1),
+            (3, 200, 200),
+            (2, 3, 128),
+            (2, 257, 100),
+            (2, 40, 5000),
+            (9, 512, 1000),
+        ]:
             check(dense_call(*shape, causal=False))
             check(dense_call(*shape, causal=True))

@@ -56,4 +56,4 @@ def launches():
 @pytest.mark.skipif(not triton.__version__.startswith("3.6."), reason="written for Triton 3.6")
 def test_compiles_and_fits_shared_memory():
     names = compiled_kernels("sm_90", "tests.attention.hopper.test_hopper_support:launches")
-    assert names == {"plan_prefill", "hopper_prefill"}
+    assert names == {"plan_prefill", "hopper_prefill", "merge_parts"}
