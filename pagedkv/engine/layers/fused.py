@@ -5,20 +5,114 @@ from typing import Any
 import torch
 import triton
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from pagedkv.attention import runtime
-from pagedkv.engine.layers import twins
+from pagedkv.engine.layers import tiles, twins
 from pagedkv.engine.layers.kernels.rope import rope_and_write_kv_kernel
 from pagedkv.engine.layers.kernels.rowwise import add_rms_norm_kernel, silu_multiply_kernel
+from pagedkv.engine.layers.kernels.skinny import gated_matmul_kernel, matmul_kernel, matvec_kernel
 from pagedkv.engine.layers.values import Linear, Norm, Rope, Scale
 
 ELEMENTS_PER_WARP = 256  # one 16-byte load of 16-bit values for each thread
 SILU_BLOCK = 1024
 ROPE_BLOCK_HEADS = 8
+MATVEC_ROWS = 4
+MATVEC_MAX_COLUMNS = 4096
 
 
 def linear(x: Tensor, projection: Linear) -> Tensor:
-    return twins.linear(x, projection)
+    if not _is_skinny(x, projection):
+        return twins.linear(x, projection)
+    return matvec(x, projection) if len(x) == 1 else matmul(x, projection)[0]
+
+
+def linear_parts(x: Tensor, projection: Linear) -> Tensor:
+    if len(x) > 1 and _is_skinny(x, projection):
+        return matmul(x, projection, may_split=True)
+    return linear(x, projection)[None]
+
+
+def norm_linear(
+    update: Tensor, residual: Tensor, norm: Norm, projection: Linear, gated: bool
+) -> tuple[Tensor, Tensor]:
+    skinny = _is_skinny(residual, projection)
+    if skinny and update.shape[:2] == (1, 1):
+        total = torch.empty_like(residual)
+        prologue = (residual.contiguous(), total, *norm)
+        return matvec(update[0], projection, gated=gated, prologue=prologue), total
+    normed, total = add_rms_norm(update, residual, norm)
+    if skinny and gated:
+        return gated_matmul(normed, projection), total
+    out = linear(normed, projection)
+    return silu_multiply(out) if gated else out, total
+
+
+def matvec(
+    x: Tensor, projection: Linear, *, gated: bool = False, prologue: tuple = (None, None, None, 0.0)
+) -> Tensor:
+    """Project one token. `prologue` is a residual, where its sum with `x` goes, and a norm."""
+    num_rows, num_columns = projection.weight.shape
+    out = x.new_empty(1, num_rows // 2 if gated else num_rows)
+    block_k = min(triton.next_power_of_2(num_columns), MATVEC_MAX_COLUMNS)
+    _launch(
+        matvec_kernel,
+        (triton.cdiv(num_rows, MATVEC_ROWS),),
+        out.device,
+        x.contiguous(),
+        *projection,
+        out,
+        *prologue,
+        N=out.shape[1],
+        K=num_columns,
+        GATED=gated,
+        BLOCK_N=MATVEC_ROWS,
+        BLOCK_K=block_k,
+        num_warps=_num_warps(block_k),
+    )
+    return out
+
+
+def matmul(x: Tensor, projection: Linear, *, may_split: bool = False) -> Tensor:
+    """Project a few tokens into [parts, tokens, outputs]. Several parts are kept in float32."""
+    num_tokens, (num_rows, num_columns) = len(x), projection.weight.shape
+    card = runtime.hardware(x.device)
+    tile = tiles.choose_tile(num_tokens, projection.weight, card, may_split=may_split)
+    dtype = torch.float32 if tile.num_parts > 1 else x.dtype
+    out = x.new_empty(tile.num_parts, num_tokens, num_rows, dtype=dtype)
+    _launch(
+        matmul_kernel,
+        tile.grid(num_tokens, num_rows),
+        out.device,
+        TensorDescriptor.from_tensor(x.contiguous(), [tile.block_m, tile.block_k]),
+        TensorDescriptor.from_tensor(projection.weight, [tile.block_n, tile.block_k]),
+        *projection,
+        out,
+        num_tokens,
+        num_rows,
+        num_columns // tile.num_parts,
+        **tile.constants(),
+    )
+    return out
+
+
+def gated_matmul(x: Tensor, projection: Linear) -> Tensor:
+    num_tokens, (num_rows, num_columns) = len(x), projection.weight.shape
+    card = runtime.hardware(x.device)
+    tile = tiles.choose_tile(num_tokens, projection.weight, card, may_split=False)
+    out = x.new_empty(num_tokens, num_rows // 2)
+    _launch(
+        gated_matmul_kernel,
+        tile.grid(num_tokens, num_rows),
+        out.device,
+        x.contiguous(),
+        *projection,
+        out,
+        *out.shape,
+        num_columns,
+        **tile.constants(),
+    )
+    return out
 
 
 def add_rms_norm(update: Tensor, residual: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
@@ -33,6 +127,7 @@ def add_rms_norm(update: Tensor, residual: Tensor, norm: Norm) -> tuple[Tensor, 
         out.device,
         *tensors,
         norm.eps,
+        NUM_PARTS=len(update),
         WIDTH=width,
         BLOCK=block,
         num_warps=_num_warps(block),
@@ -54,14 +149,6 @@ def silu_multiply(gate_up: Tensor) -> Tensor:
         num_warps=_num_warps(SILU_BLOCK),
     )
     return out
-
-
-def norm_linear(
-    update: Tensor, residual: Tensor, norm: Norm, projection: Linear, gated: bool
-) -> tuple[Tensor, Tensor]:
-    normed, residual = add_rms_norm(update, residual, norm)
-    out = linear(normed, projection)
-    return silu_multiply(out) if gated else out, residual
 
 
 def rope_and_write_kv(
@@ -103,6 +190,10 @@ def rope_and_write_kv(
         num_warps=_num_warps(ROPE_BLOCK_HEADS * block_half),
     )
     return out
+
+
+def _is_skinny(x: Tensor, projection: Linear) -> bool:
+    return tiles.is_skinny(len(x), projection.weight, runtime.hardware(x.device))
 
 
 def _launch(

@@ -17,8 +17,17 @@ def linear(x: Tensor, projection: Linear) -> Tensor:
     return implementation(x.device).linear(x, projection)
 
 
+def linear_parts(x: Tensor, projection: Linear) -> Tensor:
+    """As `linear`, but as terms [parts, tokens, outputs] that are still to be added up.
+
+    A product with few outputs fills a GPU only if its sum is split, and the norm that follows it
+    adds the parts at next to no cost.
+    """
+    return implementation(x.device).linear_parts(x, projection)
+
+
 def add_rms_norm(update: Tensor, residual: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
-    """Add `update` to `residual`, both [tokens, hidden]. Return the sum normalised, and the sum."""
+    """Add `update`'s parts to `residual` [tokens, hidden]. Return that normalised, and as it is."""
     return implementation(update.device).add_rms_norm(update, residual, norm)
 
 

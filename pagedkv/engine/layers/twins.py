@@ -11,8 +11,12 @@ def linear(x: Tensor, projection: Linear) -> Tensor:
     return functional.linear(x, projection.weight, projection.bias)
 
 
+def linear_parts(x: Tensor, projection: Linear) -> Tensor:
+    return linear(x, projection)[None]
+
+
 def add_rms_norm(update: Tensor, residual: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
-    residual = residual + update
+    residual = sum(update.unbind(), residual).to(residual.dtype)
     return _rms_norm(residual, norm), residual
 
 

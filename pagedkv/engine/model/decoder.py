@@ -48,19 +48,19 @@ class Decoder:
     def forward(self, token_ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         cos, sin = self._rotary.cos_sin(positions)
         # Each block leaves an update, which the next block's norm adds to the residual stream.
-        update = functional.embedding(token_ids, self.weights.embedding)
-        residual = torch.zeros_like(update)
+        update = functional.embedding(token_ids, self.weights.embedding)[None]
+        residual = torch.zeros_like(update[0])
         for index, layer in enumerate(self.weights.layers):
             qkv, residual = layers.norm_linear(update, residual, layer.attention_norm, layer.qkv)
             q, k, v = self._split_heads(qkv)
             rope = Rope(cos, sin, layer.q_norm, layer.k_norm)
             attended = attend(index, q, k, v, rope=rope, window=self._windows[index])
-            update = layers.linear(attended.flatten(1), layer.output)
+            update = layers.linear_parts(attended.flatten(1), layer.output)
 
             activations, residual = layers.norm_linear(
                 update, residual, layer.mlp_norm, layer.gate_up, gated=True
             )
-            update = layers.linear(activations, layer.down)
+            update = layers.linear_parts(activations, layer.down)
         hidden, _ = layers.add_rms_norm(update, residual, self.weights.final_norm)
         return hidden
 

@@ -10,18 +10,25 @@ def empty(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype)
 
 
-def layer(num_tokens=300, cache_dtype=torch.bfloat16, **scales):
+def mlp(num_tokens):
     hidden, norm = empty(num_tokens, 1024), Norm(empty(1024), 1e-6)
-    fused.norm_linear(hidden, hidden, norm, Linear(empty(128, 1024)), True)
-    q, k, v = empty(num_tokens, 32, 128).split([16, 8, 8], dim=1)
-    cache = empty(2, 16, 8, 128, dtype=cache_dtype)
-    angles, head_norm = empty(num_tokens, 64, dtype=torch.float32), Norm(empty(128), 1e-6)
-    rope, slots = Rope(angles, angles, head_norm, head_norm), empty(num_tokens, dtype=torch.int32)
-    k_scale, v_scale = scales.get("k_scale"), scales.get("v_scale")
+    gate_up, down = Linear(empty(6144, 1024)), Linear(empty(1024, 3072), empty(1024))
+    activations, _ = fused.norm_linear(hidden[None], hidden, norm, gate_up, True)
+    fused.add_rms_norm(fused.linear_parts(activations, down), hidden, norm)
+
+
+def rope(cache_dtype, k_scale=None, v_scale=None):
+    q, k, v = empty(3, 32, 128).split([16, 8, 8], dim=1)
+    cache, slots = empty(2, 16, 8, 128, dtype=cache_dtype), empty(3, dtype=torch.int32)
+    angles, norm = empty(3, 64, dtype=torch.float32), Norm(empty(128), 1e-6)
+    rope = Rope(angles, angles, norm, norm)
     fused.rope_and_write_kv(q, k, v, cache, cache, slots, rope, k_scale, v_scale)
 
 
 def everything():
-    layer()
+    mlp(1)
+    mlp(20)
+    fused.silu_multiply(empty(3, 6144))
+    rope(torch.bfloat16)
     if runtime.hardware(torch.device("cpu")).capability >= 89:
-        layer(cache_dtype=torch.float8_e4m3fn, k_scale=0.5, v_scale=torch.ones(()))
+        rope(torch.float8_e4m3fn, 0.5, torch.ones(()))

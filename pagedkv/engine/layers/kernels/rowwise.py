@@ -13,12 +13,13 @@ def silu(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def add_rms_norm_kernel(
-    update_ptr: tl.tensor,
+    update_ptr: tl.tensor,  # [NUM_PARTS, tokens, WIDTH]
     residual_ptr: tl.tensor,
     weight_ptr: tl.tensor,
     out_ptr: tl.tensor,
     sum_ptr: tl.tensor,
     eps: float,
+    NUM_PARTS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
@@ -31,9 +32,10 @@ def add_rms_norm_kernel(
     weight = tl.load(weight_ptr + columns, inside)
 
     wait_for_predecessor(PDL)
-    update = tl.load(update_ptr + offsets, inside, other=0.0).to(tl.float32)
-    residual = tl.load(residual_ptr + offsets, inside, other=0.0).to(tl.float32)
-    total = residual + update
+    total = tl.load(residual_ptr + offsets, inside, other=0.0).to(tl.float32)
+    for part in tl.static_range(NUM_PARTS):
+        part_ptr = update_ptr + part * tl.num_programs(0) * WIDTH
+        total += tl.load(part_ptr + offsets, inside, other=0.0).to(tl.float32)
     tl.store(sum_ptr + offsets, total, inside)
     inverse_rms = tl.rsqrt(tl.sum(total * total) / WIDTH + eps)
     tl.store(out_ptr + offsets, total * inverse_rms * weight.to(tl.float32), inside)

@@ -1,0 +1,85 @@
+"""Which matrix products the skinny kernels take from cuBLAS, and how they are cut up.
+
+The rules come from timing the layers of Qwen3-0.6B and Qwen3-8B on an H100. They depend on the
+number of tokens only through the next power of two, so a warm-up can compile every choice.
+"""
+
+import math
+from typing import NamedTuple
+
+from torch import Tensor
+
+from pagedkv.attention.runtime import Hardware
+
+MAX_TOKENS = 256
+MAX_TOKENS_FOR_ANY_WEIGHT = 128
+MAX_MULTIPLICATIONS = 5e9  # above this and MAX_TOKENS_FOR_ANY_WEIGHT, arithmetic is the limit
+MAX_PARTS = 4
+MAX_STAGES = 8
+MIN_BLOCK_K = 64
+
+
+class Tile(NamedTuple):
+    """One program's share of a product: tokens, rows of the weight, and columns per stage."""
+
+    block_m: int
+    block_n: int
+    num_parts: int = 1  # programs that share the sum over columns
+    block_k: int = MIN_BLOCK_K
+    num_stages: int = 3
+
+    def grid(self, num_tokens: int, num_rows: int) -> tuple[int, int, int]:
+        return -(-num_tokens // self.block_m), -(-num_rows // self.block_n), self.num_parts
+
+    def constants(self) -> dict[str, int]:
+        return {
+            "BLOCK_M": self.block_m,
+            "BLOCK_N": self.block_n,
+            "BLOCK_K": self.block_k,
+            "num_stages": self.num_stages,
+            "num_warps": 8 if self.block_n > 64 else 4,
+        }
+
+
+def is_skinny(num_tokens: int, weight: Tensor, card: Hardware) -> bool:
+    """Whether our kernels are faster. Other cards and float32 are not measured, so they say no."""
+    if card.capability != 90 or weight.dtype.itemsize != 2 or weight.shape[1] % MIN_BLOCK_K:
+        return False
+    bucket = _bucket(num_tokens)
+    if bucket <= MAX_TOKENS_FOR_ANY_WEIGHT:
+        return num_tokens > 0
+    return bucket <= MAX_TOKENS and bucket * weight.numel() <= MAX_MULTIPLICATIONS
+
+
+def choose_tile(num_tokens: int, weight: Tensor, card: Hardware, *, may_split: bool) -> Tile:
+    """Cut a product into about one program for each SM, and give each a deep pipeline."""
+    num_rows, num_columns = weight.shape
+    bucket = _bucket(num_tokens)
+
+    def waves(tile: Tile) -> float:
+        return math.prod(tile.grid(bucket, num_rows)) / card.num_sms
+
+    tile = Tile(block_m=min(bucket, 64), block_n=64)
+    if bucket > 64 and waves(tile) > 1:
+        tile = tile._replace(block_m=128)
+    if bucket > 64 and waves(tile) > 1:
+        tile = tile._replace(block_n=128)
+    max_parts = math.gcd(MAX_PARTS, num_columns // MIN_BLOCK_K) if may_split else 1
+    while waves(tile) <= 0.5 and tile.num_parts < max_parts:
+        tile = tile._replace(num_parts=2 * tile.num_parts)
+    while waves(tile) <= 0.5 and tile.block_m > 16:
+        tile = tile._replace(block_m=tile.block_m // 2)
+    programs_per_sm = min(math.ceil(waves(tile)), 2 if tile.block_n > 64 else 3)
+    return _pipeline(tile, num_columns // tile.num_parts, card.shared_memory // programs_per_sm)
+
+
+def _pipeline(tile: Tile, span: int, shared_memory: int) -> Tile:
+    """The widest stages of which five fit, and as many of them as fit."""
+    room = shared_memory // (2 * (tile.block_m + tile.block_n))  # in columns
+    fitting = (size for size in (256, 128) if span % size == 0 and 5 * size <= room)
+    block_k = next(fitting, MIN_BLOCK_K)
+    return tile._replace(block_k=block_k, num_stages=min(room // block_k, MAX_STAGES))
+
+
+def _bucket(num_tokens: int) -> int:
+    return max(1 << (num_tokens - 1).bit_length(), 16)
