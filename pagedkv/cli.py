@@ -15,6 +15,7 @@ __all__ = ["main"]
 COMMANDS = [  # modules of pagedkv.commands
     "generate",
     "info",
+    "serve",
     "tune",
 ]
 

@@ -8,6 +8,7 @@ __all__ = [
     "InvariantError",
     "OutOfBlocksError",
     "PagedKVError",
+    "QueueFullError",
 ]
 
 
@@ -25,6 +26,10 @@ class OutOfBlocksError(PagedKVError):
 
 class EngineStoppedError(PagedKVError):
     """The engine has been shut down, or has failed, and takes no more work."""
+
+
+class QueueFullError(PagedKVError):
+    """The engine has too many unfinished requests. Nothing was queued; try again later."""
 
 
 class InvariantError(PagedKVError):

@@ -9,7 +9,13 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 NEED_THE_HUB = ("from_pretrained", "HuggingFaceTB/")
-EXPECTED_OUTPUT = {"toy_loop.py": ["second is done; 64 tokens", "32 of 32 blocks are free"]}
+EXPECTED_OUTPUT = {
+    "async_streams.py": ["second got 16 tokens", "256 of 256 blocks are free"],
+    "drafts_and_beams.py": ["the same 32 tokens", "16 of 16 blocks are free"],
+    "own_loop.py": ["the same tokens as without a cache"],
+    "own_model_gpt2.py": ["the same tokens as transformers' generate"],
+    "toy_loop.py": ["second is done; 64 tokens", "32 of 32 blocks are free"],
+}
 
 
 def examples():

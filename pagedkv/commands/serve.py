@@ -1,0 +1,76 @@
+"""Serve a model over HTTP, with OpenAI's API."""
+
+import argparse
+import importlib.util
+import os
+import secrets
+import sys
+
+from pagedkv.commands.engine_options import (
+    add_engine_arguments,
+    add_flags,
+    engine_options,
+    given_flags,
+)
+from pagedkv.errors import InvalidArgumentError, PagedKVError
+
+API_KEY_VARIABLE = "PAGEDKV_API_KEY"
+_LIBRARIES = ("fastapi", "prometheus_client", "uvicorn")
+_FLAGS: dict[str, tuple[type, str]] = {
+    "host": (str, "address to listen on (default: %(default)s)"),
+    "port": (int, "0 takes a free one (default: %(default)s)"),
+    "served_model_name": (str, "the model's name in the API (default: as loaded)"),
+    "max_queue_size": (int, "most unfinished completions before 429"),
+    "max_body_bytes": (int, "largest request before 413"),
+    "max_logprobs": (int, "most logprobs that a request may ask for"),
+    "shutdown_timeout": (int, "seconds that requests get after SIGTERM (default: %(default)s)"),
+    "access_log": (bool, "print a line for each request (default: on)"),
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model_name", nargs="?", metavar="MODEL", help="the same as --model")
+    add_flags(parser, _FLAGS)
+    parser.add_argument(
+        "--api-key",
+        metavar="KEY",
+        default=os.environ.get(API_KEY_VARIABLE),
+        help=f"require this bearer token under /v1 (default: ${API_KEY_VARIABLE})",
+    )
+    parser.set_defaults(host="127.0.0.1", port=8000, shutdown_timeout=30, access_log=True)
+    add_engine_arguments(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if arguments.shutdown_timeout < 0:
+        raise InvalidArgumentError("--shutdown-timeout must not be negative")
+    if missing := [name for name in _LIBRARIES if importlib.util.find_spec(name) is None]:
+        raise PagedKVError(f"serve needs {', '.join(missing)}: pip install 'pagedkv[server]'")
+
+    from pagedkv.engine.async_engine import AsyncLLMEngine
+    from pagedkv.server.app import check_settings, create_app
+    from pagedkv.server.serving import BACKLOG, Server, bind, url_of
+
+    model = arguments.model if arguments.model_name is None else arguments.model_name
+    name = arguments.served_model_name or model
+    settings = given_flags(arguments, ["api_key", "max_body_bytes"])
+    options = engine_options(arguments) | given_flags(arguments, ["max_queue_size", "max_logprobs"])
+    # Whatever can be checked without the model is checked before the wait for it.
+    check_settings(name, **settings)
+    with bind(arguments.host, arguments.port) as listener:
+        # With the default seed, replicas and restarts would all draw the same samples.
+        engine = AsyncLLMEngine(model, seed=secrets.randbits(63), **options)
+        try:
+            server = Server(
+                create_app(engine, name, **settings),
+                engine,
+                drain_seconds=arguments.shutdown_timeout,
+                access_log=arguments.access_log,
+            )
+            server.stop_on_sigterm()
+            listener.listen(BACKLOG)
+            print(f"pagedkv: serving {name} on {url_of(listener)}", file=sys.stderr, flush=True)
+            server.run([listener])
+        finally:
+            engine.shutdown()
+    return 0

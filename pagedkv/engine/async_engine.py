@@ -1,0 +1,183 @@
+"""The engine for asyncio programs. The event loop only ever passes messages::
+
+event loop      submit ------------> start          read <-- wake
+tokenisers          `-- tokenise --'   |                       |
+engine thread   ... step ... step ...  `-> step ... step ... put
+"""
+
+import asyncio
+import reprlib
+import uuid
+import weakref
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from pagedkv.engine.llm_engine import EngineStats, LLMEngine
+from pagedkv.engine.options import is_integer
+from pagedkv.engine.outputs import RequestOutput
+from pagedkv.engine.prompts import PromptType
+from pagedkv.engine.request import Request
+from pagedkv.engine.sampling import RequestOutputKind, SamplingParams
+from pagedkv.engine.stream import OutputStream
+from pagedkv.engine.worker import Ticket, Worker
+from pagedkv.errors import InvalidArgumentError
+
+DEFAULT_MAX_QUEUE_SIZE = 4096
+NUM_TOKENIZER_THREADS = 4  # so that one long prompt does not hold up the short ones
+
+Result = TypeVar("Result")
+
+
+class AsyncLLMEngine:
+    """An `LLMEngine` in a thread of its own, for any number of tasks and event loops.
+
+    It takes `LLMEngine`'s options, and loads the model before it returns. `max_queue_size` is the
+    most completions that may be unfinished at once, running or waiting. See docs/async.md.
+    """
+
+    def __init__(self, model: Any, *, max_queue_size: int | None = None, **options: Any) -> None:
+        if max_queue_size is None:
+            max_queue_size = DEFAULT_MAX_QUEUE_SIZE
+        if not is_integer(max_queue_size) or max_queue_size < 1:
+            raise InvalidArgumentError(
+                f"max_queue_size must be a positive integer, not {max_queue_size!r}"
+            )
+        self._engine = LLMEngine(model, **options)
+        if (tokenizer := self._engine.get_tokenizer()) is not None:
+            # The first call may change the tokenizer's settings, which no two threads may do.
+            tokenizer.encode("a")
+        self._tokenizers = ThreadPoolExecutor(NUM_TOKENIZER_THREADS, "pagedkv-tokenizer")
+        self._worker = Worker(self._engine, max_queue_size)
+        weakref.finalize(self, self._worker.stop)  # also runs when the interpreter exits
+
+    @property
+    def max_model_len(self) -> int:
+        """The most tokens that a prompt and its output may have together."""
+        return self._engine.max_model_len
+
+    def get_tokenizer(self) -> Any:
+        """The transformers tokenizer, or `None` for a model that has none."""
+        return self._engine.get_tokenizer()
+
+    async def generate(
+        self,
+        prompt: PromptType,
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+        *,
+        priority: int = 0,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """A request's outputs as they come. Cancelling or closing the iteration aborts it."""
+        prompts = {uuid.uuid4().hex if request_id is None else _checked_id(request_id): prompt}
+        with await self.submit(prompts, sampling_params, priority=priority) as stream:
+            async for output in stream:
+                yield output
+
+    async def submit(
+        self,
+        prompts: Mapping[str, PromptType],
+        sampling_params: SamplingParams | None = None,
+        *,
+        priority: int = 0,
+    ) -> OutputStream:
+        """Queue `{request_id: prompt}`, all or none, and return one stream of their outputs.
+
+        Unlike `generate`, it raises a refusal before the caller has begun to read.
+        """
+        if not isinstance(prompts, Mapping) or not prompts:
+            raise InvalidArgumentError("prompts must be a dict of one or more request_id: prompt")
+        prompts, params = dict(prompts), _own_copy(sampling_params)
+        stream = OutputStream(
+            len(prompts),
+            is_delta=params.output_kind is RequestOutputKind.DELTA,
+            on_close=lambda: self._worker.abandon(tickets),
+        )
+        tickets = [Ticket(_checked_id(request_id), params.n, stream) for request_id in prompts]
+        self._worker.reserve(tickets)
+        try:
+            requests = await self._in_thread(lambda: self._make_requests(prompts, params, priority))
+            self._worker.start(tickets, requests)
+        except BaseException:
+            stream.close()
+            raise
+        return stream
+
+    async def chat_prompt(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> dict[str, Any]:
+        """The prompt that asks for the next message of a conversation."""
+        return await self._in_thread(
+            lambda: self._engine.chat_prompt(messages, chat_template_kwargs=chat_template_kwargs)
+        )
+
+    async def abort(self, request_ids: str | Iterable[str]) -> None:
+        """End requests with `finish_reason="abort"`, and wait until their blocks are free."""
+        is_many = isinstance(request_ids, Iterable) and not isinstance(request_ids, str)
+        ids: Any = request_ids if is_many else [request_ids]
+        await asyncio.wrap_future(self._worker.abort([_checked_id(each) for each in ids]))
+
+    async def reset_prefix_cache(self) -> None:
+        """Forget every cached prefix. Running requests keep their blocks."""
+        await asyncio.wrap_future(self._worker.call(self._engine.reset_prefix_cache))
+
+    async def check_health(self) -> None:
+        """Raise `EngineStoppedError` if the engine has failed or has been shut down."""
+        self._worker.check_health()
+
+    def stats(self) -> EngineStats:
+        """As they were after the last step. It never waits for the engine."""
+        return self._worker.stats
+
+    def shutdown(self) -> None:
+        """Fail all requests, give the device's memory back, and end the threads.
+
+        It waits for the step that is running. A second call does nothing.
+        """
+        self._worker.stop()
+        self._tokenizers.shutdown()
+
+    async def _in_thread(self, function: Callable[[], Result]) -> Result:
+        def run() -> Result:
+            self._worker.check_health()  # so that a shutdown need not wait for a backlog
+            return function()
+
+        try:
+            future = self._tokenizers.submit(run)
+        except RuntimeError:  # the pool has been shut down
+            self._worker.check_health()
+            raise
+        return await asyncio.wrap_future(future)
+
+    def _make_requests(
+        self, prompts: Mapping[str, PromptType], params: SamplingParams, priority: int
+    ) -> list[Request]:
+        requests = []
+        for index, (request_id, prompt) in enumerate(prompts.items()):
+            try:
+                request = self._engine.make_request(request_id, prompt, params, priority=priority)
+            except InvalidArgumentError as error:
+                if len(prompts) == 1:
+                    raise
+                raise type(error)(f"prompts[{index}]: {error}") from None
+            requests.append(request)
+        return requests
+
+
+def _own_copy(params: object) -> SamplingParams:
+    if params is None:
+        return SamplingParams()
+    if not isinstance(params, SamplingParams):
+        raise InvalidArgumentError(
+            f"sampling_params must be a SamplingParams, got {reprlib.repr(params)}"
+        )
+    return params.clone()
+
+
+def _checked_id(request_id: object) -> str:
+    if not isinstance(request_id, str):
+        raise InvalidArgumentError(f"request_id must be a str, not {type(request_id).__name__}")
+    return request_id

@@ -1,0 +1,132 @@
+"""Carries outputs from the engine's thread to a reader in an event loop."""
+
+import asyncio
+import collections
+import contextlib
+import threading
+from collections.abc import Callable, Iterable
+
+from pagedkv.engine.outputs import CompletionOutput, RequestOutput
+from pagedkv.errors import EngineStoppedError
+
+Waiter = asyncio.Future[None]
+
+
+class OutputStream:
+    """The outputs of requests that were submitted together, for one reader.
+
+    Each request has at most one unread output, into which newer ones are merged. So the engine
+    never waits for the reader. Leaving a `with` block on the stream closes it.
+    """
+
+    def __init__(
+        self, num_requests: int, *, is_delta: bool, on_close: Callable[[], object]
+    ) -> None:
+        self._is_delta = is_delta
+        self._on_close = on_close
+        self._lock = threading.Lock()
+        self._num_unfinished = num_requests
+        self._unread: dict[str, RequestOutput] = {}
+        self._error: EngineStoppedError | None = None
+        self._waiter: Waiter | None = None
+
+    def __enter__(self) -> "OutputStream":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __aiter__(self) -> "OutputStream":
+        return self
+
+    async def __anext__(self) -> RequestOutput:
+        waiter = None
+        with self._lock:
+            if self._num_unfinished and not self._unread and self._error is None:
+                waiter = self._waiter = asyncio.get_running_loop().create_future()
+        # Even a reader that always finds something has to let other tasks run.
+        await (waiter or asyncio.sleep(0))
+        with self._lock:
+            if self._unread:
+                return self._unread.pop(next(iter(self._unread)))
+            if self._num_unfinished and self._error is not None:
+                raise copy_of(self._error)
+        raise StopAsyncIteration
+
+    def close(self) -> None:
+        """End the stream, and abort its unfinished requests."""
+        with self._lock:
+            was_running, self._num_unfinished = self._num_unfinished > 0, 0
+            self._unread.clear()
+            waiter = self._take_waiter()
+        wake([waiter])
+        if was_running:
+            self._on_close()
+
+    def put(self, output: RequestOutput) -> Waiter | None:
+        """For the engine, which passes the result to `wake`."""
+        with self._lock:
+            if not self._num_unfinished:
+                return None
+            earlier = self._unread.get(output.request_id)
+            if earlier is not None and self._is_delta:
+                merge_delta(earlier, output)
+            else:
+                self._unread[output.request_id] = output
+            self._num_unfinished -= output.finished
+            return self._take_waiter()
+
+    def fail(self, error: EngineStoppedError) -> Waiter | None:
+        """Like `put`. The reader gets `error` after what it has yet to read."""
+        with self._lock:
+            self._error = error
+            return self._take_waiter()
+
+    def _take_waiter(self) -> Waiter | None:
+        waiter, self._waiter = self._waiter, None
+        return waiter
+
+
+def wake(waiters: Iterable[Waiter | None]) -> None:
+    """Wake readers from any thread, with one system call for each loop."""
+    by_loop = collections.defaultdict(list)
+    for waiter in filter(None, waiters):
+        by_loop[waiter.get_loop()].append(waiter)
+    for loop, group in by_loop.items():
+        with contextlib.suppress(RuntimeError):  # the loop is closed, so nobody is reading
+            loop.call_soon_threadsafe(_resolve, group)
+
+
+def copy_of(error: EngineStoppedError) -> EngineStoppedError:
+    """One exception raised again and again would collect the frames of all who saw it."""
+    copy = EngineStoppedError(*error.args)
+    copy.__cause__ = error.__cause__
+    return copy
+
+
+def merge_delta(earlier: RequestOutput, later: RequestOutput) -> None:
+    """Extend `earlier` with the next delta of its request."""
+    completions = {completion.index: completion for completion in earlier.outputs}
+    for completion in later.outputs:
+        if completion.index in completions:
+            _extend(completions[completion.index], completion)
+        else:
+            earlier.outputs.append(completion)
+    if len(earlier.outputs) > len(completions):
+        earlier.outputs.sort(key=lambda completion: completion.index)
+    earlier.finished = later.finished
+
+
+def _extend(earlier: CompletionOutput, later: CompletionOutput) -> None:
+    earlier.text += later.text
+    earlier.token_ids += later.token_ids
+    if earlier.logprobs is not None and later.logprobs is not None:
+        earlier.logprobs += later.logprobs
+    earlier.cumulative_logprob = later.cumulative_logprob
+    earlier.finish_reason, earlier.stop_reason = later.finish_reason, later.stop_reason
+
+
+def _resolve(waiters: list[Waiter]) -> None:
+    for waiter in waiters:
+        if not waiter.cancelled():
+            waiter.set_result(None)

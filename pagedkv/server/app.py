@@ -1,0 +1,177 @@
+"""The routes, and the checks that come before a body is read."""
+
+import inspect
+import reprlib
+import secrets
+import time
+from typing import Any
+
+import prometheus_client
+from fastapi import Depends, FastAPI, Request, Response
+from fastapi.responses import JSONResponse
+from starlette.requests import ClientDisconnect
+
+from pagedkv.engine.async_engine import AsyncLLMEngine
+from pagedkv.engine.options import is_integer
+from pagedkv.errors import InvalidArgumentError
+from pagedkv.server.bodies import AnyBody, ChatBody, CompletionBody, parse
+from pagedkv.server.delivery import Delivery
+from pagedkv.server.errors import EXPECTED_ERRORS, Refusal, error_response
+from pagedkv.server.logprobs import Spelling
+from pagedkv.server.metrics import Metrics, Stopwatch
+from pagedkv.server.replies import ChatReply, CompletionReply, Reply
+
+DEFAULT_MAX_BODY_BYTES = 4 * 2**20
+
+
+def create_app(
+    engine: AsyncLLMEngine,
+    model_name: str,
+    *,
+    api_key: str | None = None,
+    max_body_bytes: int = DEFAULT_MAX_BODY_BYTES,
+) -> FastAPI:
+    """An ASGI app that serves `engine` as `model_name`. Shutting the engine down is up to you."""
+    if not isinstance(engine, AsyncLLMEngine):
+        raise InvalidArgumentError(f"engine must be an AsyncLLMEngine, not {type(engine).__name__}")
+    check_settings(model_name, api_key=api_key, max_body_bytes=max_body_bytes)
+    routes = _Routes(engine, model_name, api_key, max_body_bytes)
+    app = FastAPI(openapi_url=None)
+    for kind in (*EXPECTED_ERRORS, Exception):
+        app.add_exception_handler(kind, error_response)
+    guarded = [Depends(routes.check_key)]
+    app.post("/v1/completions", dependencies=guarded)(routes.completions)
+    app.post("/v1/chat/completions", dependencies=guarded)(routes.chat)
+    app.get("/v1/models", dependencies=guarded)(routes.models)
+    app.get("/v1/models/{name:path}", dependencies=guarded)(routes.model)
+    app.get("/health")(routes.health)
+    app.get("/metrics")(routes.metrics)
+    return app
+
+
+def check_settings(
+    model_name: str, *, api_key: str | None = None, max_body_bytes: int = DEFAULT_MAX_BODY_BYTES
+) -> None:
+    """Raise what `create_app` would, without the wait for an engine."""
+    if not isinstance(model_name, str) or not model_name:
+        raise InvalidArgumentError(f"the served model name must be text, not {model_name!r}")
+    if api_key is not None and not _fits_a_header(api_key):
+        raise InvalidArgumentError("api_key must be one or more ASCII characters, with no spaces")
+    if not is_integer(max_body_bytes) or max_body_bytes < 1:
+        raise InvalidArgumentError(
+            f"max_body_bytes must be a positive integer, not {max_body_bytes!r}"
+        )
+
+
+class _Routes:
+    def __init__(
+        self, engine: AsyncLLMEngine, model_name: str, api_key: str | None, max_body_bytes: int
+    ) -> None:
+        self._engine = engine
+        self._model_name = model_name
+        self._api_key = api_key
+        self._max_body_bytes = max_body_bytes
+        self._metrics = Metrics(engine, model_name)
+        self._spelling = Spelling(engine.get_tokenizer())
+        self._template_arguments = _template_arguments(engine.get_tokenizer())
+        self._card = {
+            "id": model_name,
+            "object": "model",
+            "created": int(time.time()),
+            "owned_by": "pagedkv",
+            "max_model_len": engine.max_model_len,
+        }
+
+    async def check_key(self, request: Request) -> None:
+        if self._api_key is None:
+            return
+        scheme, _, key = request.headers.get("authorization", "").partition(" ")
+        is_right = secrets.compare_digest(key.strip().encode(), self._api_key.encode())
+        if scheme.lower() != "bearer" or not is_right:
+            raise Refusal(401, "the API key is missing or wrong", code="invalid_api_key")
+
+    async def completions(self, request: Request) -> Response:
+        stopwatch = Stopwatch(self._metrics)
+        body = await self._read(request, CompletionBody)
+        prompts = body.prompts()
+        reply = CompletionReply(body, len(prompts), self._model_name, self._spelling)
+        return await self._generate(body, prompts, reply, stopwatch)
+
+    async def chat(self, request: Request) -> Response:
+        stopwatch = Stopwatch(self._metrics)
+        body = await self._read(request, ChatBody)
+        prompt = await self._engine.chat_prompt(
+            [message.for_template() for message in body.messages],
+            chat_template_kwargs=body.template_options(self._template_arguments),
+        )
+        reply = ChatReply(body, self._model_name, self._spelling)
+        return await self._generate(body, [prompt], reply, stopwatch)
+
+    async def models(self) -> Response:
+        return JSONResponse({"object": "list", "data": [self._card]})
+
+    async def model(self, name: str) -> Response:
+        self._check_model(name)
+        return JSONResponse(self._card)
+
+    async def health(self) -> Response:
+        await self._engine.check_health()
+        return JSONResponse({"status": "ok"})
+
+    async def metrics(self) -> Response:
+        text = prometheus_client.generate_latest(self._metrics.registry)
+        return Response(text, media_type="text/plain; version=0.0.4")
+
+    async def _generate(
+        self,
+        body: CompletionBody | ChatBody,
+        prompts: list[dict[str, Any]],
+        reply: Reply,
+        stopwatch: Stopwatch,
+    ) -> Response:
+        salted = {
+            request_id: prompt | {"cache_salt": body.cache_salt}
+            for request_id, prompt in zip(reply.request_ids, prompts, strict=True)
+        }
+        stream = await self._engine.submit(salted, body.params(), priority=body.priority)
+        return Delivery(stream, reply, stopwatch, as_events=body.stream)
+
+    async def _read(self, request: Request, kind: type[AnyBody]) -> AnyBody:
+        # A web page can post other types to a server on loopback without the browser asking it.
+        media_type = request.headers.get("content-type", "").partition(";")[0]
+        if media_type.strip().lower() != "application/json":
+            raise Refusal(415, "the Content-Type must be application/json")
+        body = parse(kind, await _read_bytes(request, self._max_body_bytes))
+        if body.model:
+            self._check_model(body.model)
+        return body
+
+    def _check_model(self, name: str) -> None:
+        if name != self._model_name:
+            message = f"there is no model {reprlib.repr(name)}; this is {self._model_name!r}"
+            raise Refusal(404, message, param="model", code="model_not_found")
+
+
+async def _read_bytes(request: Request, limit: int) -> bytes:
+    """Counted as they come, since a chunked body states no length."""
+    data = bytearray()
+    try:
+        async for piece in request.stream():
+            data += piece
+            if len(data) > limit:
+                raise Refusal(413, f"the body is larger than {limit:,} bytes")
+    except ClientDisconnect:
+        raise Refusal(400, "the body was cut short") from None
+    return bytes(data)
+
+
+def _template_arguments(tokenizer: Any) -> set[str]:
+    """They steer transformers, not the template: `chat_template` would run a client's program."""
+    if tokenizer is None:
+        return set()
+    parameters = inspect.signature(tokenizer.apply_chat_template).parameters
+    return set(parameters) - {"add_generation_prompt", "continue_final_message"}
+
+
+def _fits_a_header(key: object) -> bool:
+    return isinstance(key, str) and bool(key) and all("!" <= letter <= "~" for letter in key)

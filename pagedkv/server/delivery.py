@@ -1,0 +1,81 @@
+"""Send a reply as it is generated, for as long as the client listens."""
+
+from collections.abc import AsyncIterator, Iterable
+
+import anyio
+import pydantic_core
+from fastapi import Request, Response
+from fastapi.responses import StreamingResponse
+from starlette.types import Receive, Scope, Send
+
+from pagedkv.engine.stream import OutputStream
+from pagedkv.errors import EngineStoppedError
+from pagedkv.server.errors import error_body, error_response
+from pagedkv.server.metrics import Stopwatch
+from pagedkv.server.replies import Json, Reply
+
+# Neither a cache nor nginx should hold events back.
+EVENT_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+DONE = b"data: [DONE]\n\n"
+
+
+class Delivery(Response):
+    """Owns `stream`, and closes it however the exchange ends, which aborts what is unfinished.
+
+    A failed write is not enough to notice a disconnect: a request that is queued, or not
+    streamed, writes nothing for a long time.
+    """
+
+    def __init__(
+        self, stream: OutputStream, reply: Reply, stopwatch: Stopwatch, *, as_events: bool
+    ) -> None:
+        super().__init__()
+        self._stream = stream
+        self._reply = reply
+        self._stopwatch = stopwatch
+        self._as_events = as_events
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._stream:
+            async with anyio.create_task_group() as group:
+                group.start_soon(_cancel_on_disconnect, receive, group.cancel_scope)
+                if self._as_events:
+                    events = StreamingResponse(
+                        self._events(), headers=EVENT_HEADERS, media_type="text/event-stream"
+                    )
+                    await events.stream_response(send)
+                else:
+                    await (await self._whole(scope))(scope, receive, send)
+                group.cancel_scope.cancel()
+
+    async def _whole(self, scope: Scope) -> Response:
+        try:
+            async for delta in self._stream:
+                self._stopwatch.observe(delta)
+                self._reply.collect(delta)
+        except EngineStoppedError as error:
+            return await error_response(Request(scope), error)
+        return Response(pydantic_core.to_json(self._reply.whole()), media_type="application/json")
+
+    async def _events(self) -> AsyncIterator[bytes]:
+        try:
+            async for delta in self._stream:
+                self._stopwatch.observe(delta)
+                yield _encode(self._reply.chunks(delta))
+        except EngineStoppedError as error:  # the status has been sent
+            yield _encode([error_body(error)]) + DONE
+        else:
+            yield _encode(self._reply.last_chunks()) + DONE
+
+
+async def _cancel_on_disconnect(receive: Receive, cancel_scope: anyio.CancelScope) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    cancel_scope.cancel()
+
+
+def _encode(chunks: Iterable[Json]) -> bytes:
+    # In ASCII, since some clients also split lines at U+0085 and U+2028.
+    return b"".join(
+        b"data: %b\n\n" % pydantic_core.to_json(chunk, ensure_ascii=True) for chunk in chunks
+    )

@@ -1,0 +1,104 @@
+"""Log-probabilities in the two layouts that OpenAI has."""
+
+import codecs
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from pagedkv.engine.outputs import Logprob
+from pagedkv.engine.text.detokenizer import REPLACEMENT, Vocabulary
+
+LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for -inf, which JSON lacks
+
+Scores = Mapping[int, Logprob]
+
+
+class Spelling:
+    """Tokens as bytes, since a token may be part of a character."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._vocabulary = None if tokenizer is None else Vocabulary(tokenizer)
+        self._byte_of_symbol = {symbol: byte for byte, symbol in bytes_to_unicode().items()}
+
+    def text(self, token_ids: list[int]) -> str:
+        return "" if self._vocabulary is None else self._vocabulary.decode(token_ids)
+
+    def token_bytes(self, token_id: int) -> bytes:
+        if self._vocabulary is None:
+            return f"token_id:{token_id}".encode()
+        text = self._vocabulary.token_text(token_id)
+        if REPLACEMENT in text:
+            symbols = self._vocabulary.tokenizer.id_to_token(token_id) or ""
+            if fallback := re.fullmatch(r"<0x([0-9A-F]{2})>", symbols):
+                return bytes.fromhex(fallback[1])
+            if self._vocabulary.is_byte_level and self._byte_of_symbol.keys() >= set(symbols):
+                return bytes(self._byte_of_symbol[symbol] for symbol in symbols)
+        return text.encode()
+
+    def token_name(self, token_id: int) -> str:
+        """The text, or for a part of a character its bytes, so that two names stay apart."""
+        data = self.token_bytes(token_id)
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
+def chat_logprobs(
+    spelling: Spelling, token_ids: Sequence[int], scores: Sequence[Scores], count: int
+) -> dict[str, Any]:
+    def describe(token_id: int, entry: Scores) -> dict[str, Any]:
+        return {
+            "token": spelling.token_name(token_id),
+            "logprob": _finite(entry[token_id]),
+            "bytes": list(spelling.token_bytes(token_id)),
+        }
+
+    return {
+        "content": [
+            describe(token_id, entry)
+            | {"top_logprobs": [describe(other, entry) for other in _by_rank(entry)[:count]]}
+            for token_id, entry in zip(token_ids, scores, strict=True)
+        ]
+    }
+
+
+class TextLogprobs:
+    """The older layout, for one choice. It counts characters from one chunk to the next."""
+
+    def __init__(self, spelling: Spelling) -> None:
+        self._spelling = spelling
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._offset = 0
+
+    def next_chunk(
+        self, token_ids: Sequence[int], scores: Sequence[Scores | None]
+    ) -> dict[str, Any]:
+        name = self._spelling.token_name
+        return {
+            "tokens": [name(token_id) for token_id in token_ids],
+            "token_logprobs": [
+                entry and _finite(entry[token_id])
+                for token_id, entry in zip(token_ids, scores, strict=True)
+            ],
+            "top_logprobs": [
+                entry and {name(other): _finite(entry[other]) for other in _by_rank(entry)}
+                for entry in scores
+            ],
+            "text_offset": [self._advance(token_id) for token_id in token_ids],
+        }
+
+    def _advance(self, token_id: int) -> int:
+        start = self._offset
+        self._offset += len(self._decoder.decode(self._spelling.token_bytes(token_id)))
+        return start
+
+
+def _by_rank(entry: Scores) -> list[int]:
+    return sorted(entry, key=lambda token_id: entry[token_id].rank or 0)
+
+
+def _finite(score: Logprob) -> float:
+    return score.logprob if score.logprob > LOWEST_LOGPROB else LOWEST_LOGPROB  # NaN too

@@ -1,0 +1,284 @@
+"""OpenAI's own client, against a real server, gets what `LLM` gives."""
+
+import collections
+import json
+
+import pytest
+
+from pagedkv import LLM, SamplingParams
+from tests.engine.gated import SMALL
+from tests.server.live import IGNORE_DEPRECATED, serve
+
+pytestmark = IGNORE_DEPRECATED
+
+HELLO = [{"role": "user", "content": "Héllo 🚀"}]
+OPTIONS = [
+    {"temperature": 0},
+    {"seed": 1, "n": 3, "top_p": 0.9},
+    {"seed": 2, "n": 2, "stop": ["e", "\ufffd\ufffd\ufffd"], "frequency_penalty": 1.0},
+    {"seed": 3, "logit_bias": {0xC3: 9, 0xA9: 9, 0xC2: 9, 0x85: 9}},  # two-byte characters
+]
+
+
+@pytest.fixture(scope="module")
+def live():
+    with serve("toy") as live:
+        yield live
+
+
+@pytest.fixture(scope="module")
+def llm():
+    return LLM("toy", device="cpu", **SMALL)
+
+
+def expect(llm, prompts, **options):
+    outputs = llm.generate(prompts, SamplingParams(**options), use_tqdm=False)
+    return [completion for output in outputs for completion in output.outputs]
+
+
+def join(chunks, text_of):
+    """Each choice's text and finish reason, from a stream."""
+    texts, reasons = collections.defaultdict(str), {}
+    for chunk in chunks:
+        for choice in chunk.choices:
+            assert choice.index not in reasons
+            texts[choice.index] += text_of(choice)
+            if choice.finish_reason:
+                reasons[choice.index] = choice.finish_reason
+    return [(texts[index], reasons[index]) for index in range(len(texts))]
+
+
+def check_valid(reply):
+    """The client builds its objects without checking them against its schema."""
+    type(reply).model_validate(reply.to_dict())
+
+
+@pytest.mark.parametrize("options", OPTIONS)
+@pytest.mark.parametrize("prompt", ["Héllo", [72, 105], ["one", "two"], [[1, 2], [3]]])
+def test_completions_are_the_same_streamed_unstreamed_and_from_llm(live, llm, prompt, options):
+    wanted = expect(llm, prompt, max_tokens=12, **options)
+    request = {"model": "toy", "prompt": prompt, "max_tokens": 12, **options}
+    whole = live.client.completions.create(**request)
+    chunks = live.client.completions.create(**request, stream=True)
+
+    check_valid(whole)
+    expected = [(each.text, each.finish_reason) for each in wanted]
+    assert [(each.text, each.finish_reason) for each in whole.choices] == expected
+    assert [each.index for each in whole.choices] == list(range(len(wanted)))
+    assert join(chunks, lambda choice: choice.text) == expected
+    assert whole.usage.completion_tokens == sum(len(each.token_ids) for each in wanted)
+
+
+@pytest.mark.parametrize("options", OPTIONS)
+def test_chat_is_the_same_streamed_unstreamed_and_from_llm(live, llm, options):
+    [wanted] = llm.chat(HELLO, SamplingParams(max_tokens=12, **options), use_tqdm=False)
+    request = {"model": "toy", "messages": HELLO, "max_completion_tokens": 12, **options}
+    whole = live.client.chat.completions.create(**request)
+    usage = {"include_usage": True}
+    chunks = list(live.client.chat.completions.create(**request, stream=True, stream_options=usage))
+
+    for reply in (whole, *chunks):
+        check_valid(reply)
+    expected = [(each.text, each.finish_reason) for each in wanted.outputs]
+    assert [(each.message.content, each.finish_reason) for each in whole.choices] == expected
+    assert join(chunks, lambda choice: choice.delta.content) == expected
+    assert sum(chunk.choices[0].delta.role == "assistant" for chunk in chunks[:-1]) == len(expected)
+    assert [chunk.usage is None for chunk in chunks] == [True] * (len(chunks) - 1) + [False]
+    assert chunks[-1].choices == []
+    assert chunks[-1].usage.total_tokens == whole.usage.total_tokens
+    assert whole.usage.prompt_tokens == len(wanted.prompt_token_ids)
+
+
+def test_chat_logprobs_spell_the_text_in_bytes(live, llm):
+    options = {"max_tokens": 12, **OPTIONS[3]}
+    [wanted] = llm.chat(HELLO, SamplingParams(logprobs=2, **options), use_tqdm=False)[0].outputs
+    request = {"model": "toy", "messages": HELLO, "logprobs": True, "top_logprobs": 2, **options}
+    whole = live.client.chat.completions.create(**request)
+    with live.client.chat.completions.stream(**request | {"max_tokens": 12}) as stream:
+        streamed = [e for event in stream if event.type == "chunk" for e in entries(event.chunk)]
+
+    check_valid(whole)
+    for content in (entries(whole), streamed):
+        assert [entry.bytes for entry in content] == [[token] for token in wanted.token_ids]
+        assert "bytes:\\xc3" in [entry.token for entry in content]
+        for entry, token, scores in zip(content, wanted.token_ids, wanted.logprobs, strict=True):
+            best = sorted((each.logprob for each in scores.values()), reverse=True)[:2]
+            assert entry.logprob == pytest.approx(scores[token].logprob, abs=1e-4)
+            assert [top.logprob for top in entry.top_logprobs] == pytest.approx(best, abs=1e-4)
+
+
+def entries(reply):
+    return reply.choices[0].logprobs.content
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("max_tokens", [0, 3])
+def test_echo_scores_the_prompt(live, llm, max_tokens, stream):
+    options = {"n": 2, "temperature": 0, "logprobs": 1, "logit_bias": {65: 100}}
+    params = SamplingParams(max_tokens=3, prompt_logprobs=1, **options)
+    [wanted] = llm.generate("aé!", params, use_tqdm=False)
+    tokens = wanted.prompt_token_ids + [65] * max_tokens
+    scores = (wanted.prompt_logprobs + wanted.outputs[0].logprobs)[: len(tokens)]
+
+    reply = live.client.completions.create(
+        model="toy", prompt=tokens[:4], echo=True, max_tokens=max_tokens, stream=stream, **options
+    )
+    chunks = list(reply) if stream else [reply]
+    assert join(chunks, lambda choice: choice.text) == [("aé!" + "A" * max_tokens, "length")] * 2
+    assert stream or reply.usage.completion_tokens == 2 * max_tokens
+    got = collections.defaultdict(list)
+    for choice in (each for chunk in chunks for each in chunk.choices if each.index == 1):
+        for name, values in choice.logprobs.to_dict().items():
+            got[name] += values
+    assert got["tokens"] == ["a", "bytes:\\xc3", "bytes:\\xa9", "!"] + ["A"] * max_tokens
+    assert got["text_offset"] == [0, 1, 1, 2, 3, 4, 5][: len(tokens)]
+    assert (got["token_logprobs"][0], got["top_logprobs"][0]) == (None, None)
+    values = [entry[token].logprob for token, entry in zip(tokens[1:], scores[1:], strict=True)]
+    assert got["token_logprobs"][1:] == pytest.approx(values, abs=1e-4)
+    assert [len(top) for top in got["top_logprobs"][1:]] == [len(entry) for entry in scores[1:]]
+
+
+def test_usage_counts_cached_tokens_under_each_salt(live):
+    def cached(salt):
+        reply = live.client.completions.create(
+            model="toy", prompt="x" * 40, max_tokens=1, extra_body={"cache_salt": salt}
+        )
+        return reply.usage.prompt_tokens_details.cached_tokens
+
+    assert [cached(salt) for salt in ["a", "a", "b", None, "b"]] == [0, 32, 0, 0, 32]
+
+
+def test_messages_reach_the_template_as_plain_text(live):
+    def rendered(messages, **extra):
+        extra_body = {"return_token_ids": True, **extra}
+        reply = live.client.chat.completions.create(
+            model="toy", messages=messages, max_tokens=1, extra_body=extra_body
+        )
+        return bytes(reply.choices[0].prompt_token_ids).decode()
+
+    parts = [{"type": "text", "text": "{{ one }}"}, {"type": "text", "text": "two"}]
+    earlier = {"role": "assistant", "content": "So", "refusal": None, "tool_calls": []}
+    messages = [{"role": "developer", "content": "Be"}, {"role": "user", "content": parts}, earlier]
+    text = "system: Be\nuser: {{ one }}\ntwo\nassistant: So"
+    assert rendered(messages, chat_template_kwargs={"thinking": False}) == text + "\nassistant: "
+    assert rendered(messages, add_generation_prompt=False) == text + "\n"
+    assert rendered(messages, continue_final_message=True) == text
+
+
+def test_fields_that_ask_for_nothing_are_accepted(live):
+    unused = {"user": "u", "best_of": 1, "suffix": None, "tools": [], "anything": None}
+    body = {"prompt": "a", "max_tokens": None, "ignore_eos": True, "stream_options": None}
+    status, text = live.fetch("/v1/completions", body | unused)
+    assert (status, json.loads(text)["usage"]["completion_tokens"]) == (200, 16)
+
+
+def test_events_are_ascii_and_can_carry_usage_throughout(live):
+    usage = {"include_usage": True, "continuous_usage_stats": True}
+    body = {"prompt": "a", "stream": True, "stream_options": usage, "return_token_ids": True}
+    status, text = live.fetch("/v1/completions", body | OPTIONS[3])
+    *events, last, done, rest = text.split("\n\n")
+    assert (status, text.isascii(), done, rest) == (200, True, "data: [DONE]", "")
+    count = 0
+    for chunk in (json.loads(event.removeprefix("data: ")) for event in events):
+        count += len(chunk["choices"][0]["token_ids"])
+        assert chunk["usage"]["completion_tokens"] == count
+    assert json.loads(last.removeprefix("data: "))["usage"]["completion_tokens"] == count == 16
+
+
+def test_models_and_health(live):
+    [model] = live.client.models.list()
+    check_valid(model)
+    assert (model.id, model.max_model_len) == ("toy", 2048)
+    assert live.client.models.retrieve("toy") == model
+    assert live.fetch("/health")[0] == 200
+
+
+def test_metrics_count_a_request(live):
+    before = live.metrics()
+    live.fetch("/v1/completions", {"prompt": "Hello", "n": 2, "max_tokens": 3, "ignore_eos": True})
+    after = live.metrics()
+    for name, growth in {
+        "prompt_tokens_total": 5,
+        "generation_tokens_total": 6,
+        "request_prompt_tokens_sum": 5,
+        "request_generation_tokens_sum": 6,
+        "time_to_first_token_seconds_count": 1,
+        "e2e_request_latency_seconds_count": 1,
+    }.items():
+        assert after[name, "toy"] - before[name, "toy"] == growth, name
+    success = ("request_success_total", "length", "toy")
+    assert after[success] - before.get(success, 0) == 2
+    assert after["kv_cache_usage_perc", "toy"] == after["num_requests_running", "toy"] == 0
+
+
+IMAGE = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}
+
+
+@pytest.mark.parametrize(
+    ("body", "named"),
+    [
+        ({}, "prompt"),
+        ({"prompt": ""}, "prompt is empty"),
+        ({"prompt": []}, "prompt is empty"),
+        ({"prompt": 7}, "prompt must be"),
+        ({"prompt": ["a", {"prompt": "b"}]}, "prompt must be"),
+        ({"prompt": ["a", [-1]], "stream": True}, "prompts[1]"),
+        ({"prompt": [True]}, "token ids"),
+        ({"prompt": "a" * 2048}, "max_model_len"),
+        ({"prompt": "\ud800"}, "JSON"),
+        ({"prompt": "a", "temperature": float("nan")}, "JSON"),
+        ({"prompt": "a", "temperature": -1}, "temperature"),
+        ({"prompt": "a", "temperature": "1"}, "temperature"),
+        ({"prompt": "a", "max_tokens": 0}, "max_tokens"),
+        ({"prompt": "a", "max_tokens": 10**40}, "max_tokens"),
+        ({"prompt": "a", "n": 0}, "n must be"),
+        ({"prompt": ["a", "b"], "n": 4096}, "max_queue_size"),
+        ({"prompt": "a", "stop": [1]}, "stop"),
+        ({"prompt": "a", "stop_token_ids": [257]}, "stop_token_ids"),
+        ({"prompt": "a", "logit_bias": {"x": 1}}, "logit_bias"),
+        ({"prompt": "a", "logprobs": 21}, "max_logprobs"),
+        ({"prompt": "a", "best_of": 2}, "best_of is not supported"),
+        ({"prompt": "a", "suffix": "b"}, "suffix is not supported"),
+        ({"prompt": "a", "temprature": 1}, "temprature is not supported"),
+        ({"prompt": "a", "stream_options": {"x": 1}}, "stream_options.x is not supported"),
+        (b"[1]", "JSON object"),
+        (b"\xff", "JSON"),
+        (b"[" * 5000, "JSON"),
+        ({"messages": []}, "messages"),
+        ({"messages": ["hello"]}, "messages.0"),
+        ({"messages": [{"role": "user"}]}, "messages.0.content"),
+        ({"messages": [{"role": "tool", "content": "a"}]}, "messages.0.role"),
+        ({"messages": [IMAGE]}, "'image_url' is not supported"),
+        ({"messages": HELLO, "tools": [{"type": "function"}]}, "tools is not supported"),
+        ({"messages": HELLO, "response_format": {"type": "json_object"}}, "response_format"),
+        ({"messages": HELLO, "top_logprobs": 1}, "top_logprobs"),
+        ({"messages": HELLO, "max_completion_tokens": 0}, "max_completion_tokens"),
+        ({"messages": HELLO, "chat_template": "a"}, "chat_template is not supported"),
+        ({"messages": HELLO, "chat_template_kwargs": {"chat_template": "a"}}, "not supported"),
+    ],
+    ids=lambda value: str(value)[:50],
+)
+def test_bad_input_gets_400_with_the_name(live, body, named):
+    is_chat = isinstance(body, dict) and "messages" in body
+    before = live.engine.stats()
+    status, text = live.fetch("/v1/chat/completions" if is_chat else "/v1/completions", body)
+    error = json.loads(text)["error"]
+    assert (status, error["type"]) == (400, "invalid_request_error")
+    assert error.keys() == {"message", "type", "param", "code"}
+    assert named in error["message"]
+    assert live.engine.stats() == before
+
+
+@pytest.mark.parametrize(
+    ("call", "status"),
+    [
+        (["/v1/completions", {"prompt": "a", "model": "another"}], 404),
+        (["/v1/models/an/other"], 404),
+        (["/v1/embeddings", {"input": "a"}], 404),
+        (["/v1/completions"], 405),
+        (["/v1/completions", {"prompt": "a"}, {"Content-Type": "text/plain"}], 415),
+    ],
+)
+def test_other_errors_have_the_same_shape(live, call, status):
+    got, text = live.fetch(*call)
+    assert (got, json.loads(text)["error"]["type"]) == (status, "invalid_request_error")
