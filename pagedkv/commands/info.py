@@ -6,9 +6,13 @@ import platform
 
 from pagedkv import __version__
 
+INDENT = " " * 14
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """The command has no options."""
+    parser.add_argument(
+        "--check", action="store_true", help="run each available back end against the reference"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -20,13 +24,27 @@ def run(arguments: argparse.Namespace) -> int:
     for device in _devices():
         print(f"device: {device}")
     print("attention back ends:")
+    passed = True
     for backend in available_backends().values():
-        if backend.available:
-            status = f"available ({backend.version})" if backend.version else "available"
-        else:
-            status = f"unavailable: {backend.reason}"
-        print(f"  {backend.name:<12}{status}")
-    return 0
+        if not backend.available:
+            print(f"  {backend.name:<12}unavailable: {backend.reason}")
+            continue
+        kind = "exact" if backend.exact else "approximate"
+        print(f"  {backend.name:<12}available ({backend.version}), {kind}")
+        print(f"{INDENT}supports {backend.supports}")
+        if arguments.check:
+            passed &= _check(backend.name)
+    return 0 if passed else 1
+
+
+def _check(backend: str) -> bool:
+    from pagedkv.attention.backends.trial import try_operators
+
+    passed = True
+    for trial in try_operators(backend):
+        print(f"{INDENT}{trial.operator}: {'ok' if trial.passed else 'FAILED'}, {trial.finding}")
+        passed &= trial.passed
+    return passed
 
 
 def _version(package: str) -> str:

@@ -11,7 +11,7 @@ from torch import Tensor
 from pagedkv.attention.call import Call, Splitting, Write
 from pagedkv.errors import BackendError
 
-_MODULES = {"triton": "triton_backend", "torch": "torch_backend"}
+_MODULES = {name: f"{name}_backend" for name in ("triton", "torch", "flash_attn", "flashinfer")}
 _ALIASES = {"sdpa": "torch"}
 
 

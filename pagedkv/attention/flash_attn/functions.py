@@ -1,0 +1,175 @@
+"""The three functions. Names, order and defaults of their arguments are flash-attn's."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pagedkv.attention import checks, dispatch
+from pagedkv.attention.call import Call, Splitting
+from pagedkv.attention.flash_attn import arguments
+from pagedkv.attention.flash_attn.append import append
+from pagedkv.attention.flash_attn.arguments import BATCHED, PACKED
+from pagedkv.attention.flash_attn.packed import to_pages
+from pagedkv.attention.operators import Result
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+) -> Result:
+    """Store `k` and `v` after each row's `cache_seqlens` keys, then attend to all of them.
+
+    `q` is [batch, queries, heads, dim]. With `return_softmax_lse` the result is a pair, whose
+    second part is [batch, heads, queries].
+    """
+    arguments.operands(q, BATCHED, {"k_cache": k_cache, "v_cache": v_cache}, checks.CACHE_AXES)
+    arguments.refuse_unsupported(alibi_slopes=alibi_slopes, cache_leftpad=cache_leftpad)
+    arguments.refuse_gradients(q=q, k_cache=k_cache, v_cache=v_cache, k=k, v=v)
+    tables = arguments.cache_rows(q, k_cache, block_table, cache_batch_idx)
+    options = arguments.options(q, softmax_scale, causal, window_size, softcap)
+    call = _call(q, k_cache, v_cache, tables, return_softmax_lse, options)
+    new = arguments.new_keys(call, k, v, cache_seqlens)
+    rotary = arguments.rotary(call, new, rotary_cos, rotary_sin, rotary_interleaved)
+    splits = checks.integer("num_splits", num_splits, low=-1, high=checks.MAX_SPLITS)
+    call = call._replace(seq_lens=arguments.cache_lengths(call, cache_seqlens, new))
+    if new is not None:
+        call = append(call, *new, rotary)
+    _attend_to_rows(call, splits if splits > 0 else None)
+    return call.out if call.lse is None else (call.out, _their_lse(call.lse))
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Tensor | None = None,
+) -> Result:
+    """Attend with a ragged batch, `q` [tokens, heads, dim].
+
+    `k` and `v` are packed like `q`, or with `block_table` they are paged caches. With
+    `return_attn_probs` the result is (output, log-sum-exp [heads, tokens], an empty tensor).
+    """
+    key_axes = PACKED if block_table is None else checks.CACHE_AXES
+    arguments.operands(q, PACKED, {"k": k, "v": v}, key_axes)
+    arguments.refuse_unsupported(dropout_p=dropout_p, alibi_slopes=alibi_slopes)
+    arguments.refuse_gradients(q=q, k=k, v=v)
+    query_starts, key_starts = arguments.starts(q, cu_seqlens_q, cu_seqlens_k)
+    max_query_len = arguments.length_hint("max_seqlen_q", max_seqlen_q)
+    arguments.length_hint("max_seqlen_k", max_seqlen_k)
+    options = arguments.options(q, softmax_scale, causal, window_size, softcap)
+    if block_table is None:
+        k, v, tables, seq_lens = to_pages(k, v, key_starts)
+    else:
+        tables = arguments.table(block_table, len(key_starts) - 1, q.device)
+        seq_lens = key_starts.diff()
+    call = _call(q, k, v, tables, return_attn_probs, options)._replace(
+        seq_lens=seq_lens, query_starts=query_starts, max_query_len=max_query_len
+    )
+    dispatch.attend(call, None, validate=False)
+    return _with_probabilities(call)
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Result:
+    """Dense attention over tensors of shape [batch, length, heads, dim].
+
+    With `return_attn_probs` the result is (output, log-sum-exp [batch, heads, queries], an empty
+    tensor).
+    """
+    arguments.operands(q, BATCHED, {"k": k, "v": v}, BATCHED)
+    checks.shape("k", k, (q.shape[0], *k.shape[1:]), "to match q")
+    arguments.refuse_unsupported(dropout_p=dropout_p, alibi_slopes=alibi_slopes)
+    arguments.refuse_gradients(q=q, k=k, v=v)
+    options = arguments.options(q, softmax_scale, causal, window_size, softcap)
+    call = _call(q, k, v, None, return_attn_probs, options)
+    if q.shape[1] == 1:  # a decode step, which needs its keys split to fill the card
+        _attend_to_rows(call._replace(seq_lens=arguments.cache_lengths(call, None, None)), None)
+    else:
+        dispatch.attend(call, None, validate=False)
+    return _with_probabilities(call)
+
+
+def _call(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    tables: Tensor | None,
+    wants_lse: bool,
+    options: dict[str, Any],
+) -> Call:
+    """A call with room for its results, and as yet without lengths."""
+    lse = q.new_empty(q.shape[:-1], dtype=torch.float32) if wants_lse else None
+    return Call(q, k, v, tables, None, None, checks.output(None, q, v.shape[-1]), lse, **options)
+
+
+def _attend_to_rows(call: Call, num_splits: int | None) -> None:
+    """Run a call that has `seq_lens`, and queries of shape [batch, queries, heads, dim]."""
+    batch_size, num_queries = call.q.shape[:2]
+    call = call._replace(
+        q=call.q.flatten(0, 1),
+        out=call.out.flatten(0, 1),
+        lse=None if call.lse is None else call.lse.flatten(0, 1),
+    )
+    if num_queries == 1:  # the query stands on the last key, so nothing lies to its right
+        call = call._replace(causal=True, lookahead=None)
+        dispatch.attend(call, None, validate=False, splitting=Splitting(num_splits))
+    elif num_queries > 1:
+        end = batch_size * num_queries + 1
+        starts = torch.arange(0, end, num_queries, dtype=torch.int32, device=call.q.device)
+        call = call._replace(query_starts=starts, max_query_len=num_queries)
+        dispatch.attend(call, None, validate=False)
+
+
+def _their_lse(lse: Tensor) -> Tensor:
+    """flash-attn puts the heads before the queries, and +inf where a query sees no key."""
+    return lse.mT.contiguous().nan_to_num_(nan=math.nan, posinf=math.inf, neginf=math.inf)
+
+
+def _with_probabilities(call: Call) -> Result:
+    """Without dropout, flash-attn too returns an empty tensor for the probabilities."""
+    if call.lse is None:
+        return call.out
+    return call.out, _their_lse(call.lse), call.out.new_empty(0)
