@@ -1,0 +1,5 @@
+"""Split-KV's first stage for MLA on Hopper, in Gluon. See docs/hopper-mla.md."""
+
+from pagedkv.attention.hopper.mla.launch import count_lanes, run, serves, supports
+
+__all__ = ["count_lanes", "run", "serves", "supports"]
