@@ -62,6 +62,15 @@ class Workspace(NamedTuple):
     partial_lse: Tensor  # [slots, queries * heads], base 2
 
 
+class Schedule(NamedTuple):
+    """Where and how a plan schedules batches of up to some size."""
+
+    max_batch_size: int
+    workspace: Workspace
+    row_cost: int
+    min_keys: int
+
+
 class Splitting(NamedTuple):
     """How a decode call's keys are to be split."""
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pagedkv.attention import checks, dispatch
+from pagedkv.attention import checks, dispatch, replay
 from pagedkv.attention.call import Call, Scale, Splitting, Write
 from pagedkv.attention.plan import DecodePlan
 from pagedkv.errors import InvalidArgumentError
@@ -40,22 +40,35 @@ def paged_decode(
 
     Returns [batch, heads, v_dim], and with `return_lse` the log-sum-exp [batch, heads] too.
     """
+    if plan is not None and not isinstance(plan, DecodePlan):
+        raise InvalidArgumentError(f"plan must be a DecodePlan, not {type(plan).__name__}")
+    arguments = (q, k_cache, v_cache, block_tables, seq_lens, k_scale, v_scale, out)
+    replays = None
+    if plan is not None and plan._replays is not None and not (validate or dispatch.is_traced(q)):
+        replays = plan._replays
+        options = (scale, window, soft_cap, return_lse, backend, num_splits, batch_invariant)
+        signature = replay.signature(arguments, (*options, max_seq_len, plan._batch_size))
+        if known := replays.find(signature):
+            return _result(*known(arguments))
+
     checks.paged(q, k_cache, v_cache, block_tables, seq_lens)
     checks.shape("seq_lens", seq_lens, q.shape[:1], "to match q")
     call = _call(
         q, k_cache, v_cache, block_tables, seq_lens, None, out, return_lse,
         scale, True, window, soft_cap, k_scale, v_scale,
     )  # fmt: skip
-    if plan is not None and not isinstance(plan, DecodePlan):
-        raise InvalidArgumentError(f"plan must be a DecodePlan, not {type(plan).__name__}")
     max_seq_len = checks.optional_integer("max_seq_len", max_seq_len, low=0)
     splitting = Splitting(
         checks.optional_integer("num_splits", num_splits, high=checks.MAX_SPLITS),
         bool(batch_invariant),
-        max_seq_len or (plan and plan.max_seq_len),
-        plan and plan._workspace_for(call),
+        max_seq_len if plan is None else plan.max_seq_len,
+        None if plan is None else plan._workspace_for(call),
     )
-    dispatch.attend(call, backend, validate=validate, splitting=splitting)
+    if replays is None:
+        dispatch.attend(call, backend, validate=validate, splitting=splitting)
+    else:
+        with replays.learning(signature, arguments, call, splitting):
+            dispatch.attend(call, backend, validate=validate, splitting=splitting)
     return _result(call.out, call.lse)
 
 

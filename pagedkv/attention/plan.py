@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from pagedkv.attention import backends, checks, dispatch
-from pagedkv.attention.call import Call, Workspace
+from pagedkv.attention.call import Call, Schedule, Workspace
+from pagedkv.attention.replay import Replays
 from pagedkv.attention.tiles import HeadShape
 from pagedkv.errors import InvalidArgumentError
 
@@ -46,11 +47,13 @@ class DecodePlan:
         self.device = _resolve_device(device)
         self._shape = _head_shape(num_heads, num_kv_heads, head_dim, v_head_dim, dtype, kv_dtype)
         self._batch_size: int | None = None
-        self._workspace: Workspace | None = None  # only the Triton back end splits
+        self._replays = Replays() if self.device.type == "cuda" else None
+        self._schedules: list[Schedule] = []  # by rising batch size; only Triton splits
+        self._workspace: Workspace | None = None
         if backends.runs_on("triton", self.device):
             from pagedkv.attention.launch import split_kv
 
-            self._workspace, self._row_cost, self._min_keys = split_kv.prepare_plan(
+            self._schedules = split_kv.prepare_plan(
                 self._shape, self.max_batch_size, self.max_seq_len, self.device
             )
 
@@ -63,11 +66,12 @@ class DecodePlan:
                 f"{self.max_batch_size}"
             )
         self._batch_size = seq_lens.shape[0]
-        if self._workspace is not None:
-            schedule = _schedule_op if dispatch.is_traced(seq_lens) else _schedule
-            items, merges, *_ = self._workspace
-            seq_lens = checks.unit_stride(seq_lens)
-            schedule(items, merges, seq_lens, self.window, self._row_cost, self._min_keys)
+        for max_batch_size, workspace, row_cost, min_keys in self._schedules:
+            if self._batch_size <= max_batch_size:
+                self._workspace, seq_lens = workspace, checks.unit_stride(seq_lens)
+                write = _schedule_op if dispatch.is_traced(seq_lens) else _schedule
+                write(workspace.items, workspace.merges, seq_lens, self.window, row_cost, min_keys)
+                return
 
     def _workspace_for(self, call: Call) -> Workspace | None:
         """The workspace, if `call` is one that the plan was made and updated for."""

@@ -1,6 +1,9 @@
 """What a device offers to Triton kernels, and the one place that launches them."""
 
+import contextlib
 import functools
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +22,19 @@ class Hardware(NamedTuple):
         """Whether a kernel can start while the one before it drains (dependent launch)."""
         return self.capability >= 90
 
+
+class Launch(NamedTuple):
+    """A compiled kernel on a fixed grid, and all its arguments."""
+
+    run: Callable[..., None]
+    arguments: tuple[Any, ...]
+
+
+class _Recorder(threading.local):
+    launches: list[Launch] | None = None
+
+
+_recorder = _Recorder()
 
 # Enough SMs that tests in the interpreter split their work as a GPU would.
 INTERPRETER = Hardware("interpreter", num_sms=8, shared_memory=227 * 1024, capability=0)
@@ -51,5 +67,18 @@ def launch(
     if device.type == "cuda" and device.index != torch.cuda.current_device():
         with torch.cuda.device(device):
             kernel[grid](*args, **constants)
-    else:
-        kernel[grid](*args, **constants)
+        return
+    compiled = kernel[grid](*args, **constants)
+    if _recorder.launches is not None:
+        rest = (constants[name] for name in kernel.arg_names[len(args) :])
+        _recorder.launches.append(Launch(compiled[(*grid, 1, 1)[:3]], (*args, *rest)))
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[list[Launch]]:
+    """Collect this thread's launches on the current GPU."""
+    _recorder.launches = launches = []
+    try:
+        yield launches
+    finally:
+        _recorder.launches = None

@@ -55,12 +55,12 @@ class DecodeTiles(NamedTuple):
     transposed: bool = False  # keys, not queries, are the rows of both products
     min_keys: int = 64  # a split of fewer would cost more to merge than it saves
     num_splits: int | None = None  # None balances the load; 1 is a single pass with no reduce
-    reduce_tile: int = 2048  # elements
-    reduce_warps: int = 4
-    reduce_programs_per_sm: int = 4
-    row_cost: int = 128  # what starting a row takes, in keys
+    row_cost: int = 256  # what starting a row takes, in keys
+    pack: int = 1  # the most KV heads in one program: 1, 2 or 4
     prefetch: int = 0  # keys asked of L2 while the kernel before is still running
-    pack: int = 1  # the most KV heads in one program; a power of two
+    reduce_tile: int = 512  # elements
+    reduce_warps: int = 1
+    reduce_programs_per_sm: int = 16
 
 
 class PrefillTiles(NamedTuple):
@@ -85,7 +85,7 @@ def decode_tiles(
     from pagedkv.attention.tuning import lookup  # which imports this module
 
     tuned = lookup.decode(card, shape, batch_size, max_seq_len) if queries == 1 else None
-    return tuned or decode_rule(card, shape, queries)
+    return tuned or decode_rule(card, shape, queries, batch_size)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -96,19 +96,46 @@ def prefill_tiles(card: Hardware, shape: HeadShape, max_query_len: int) -> Prefi
     return lookup.prefill(card, shape, max_query_len) or prefill_rule(card, shape)
 
 
-def decode_rule(card: Hardware, shape: HeadShape, queries: int = 1) -> DecodeTiles:
-    """Two K/V buffers of about 64 KB where they fit, which keeps enough loads in flight."""
+def decode_rule(
+    card: Hardware, shape: HeadShape, queries: int = 1, batch_size: int = 1
+) -> DecodeTiles:
+    """Two K/V buffers of about 64 KB where they fit, which keeps enough loads in flight.
+
+    The batch size steers only settings that need no new compilation.
+    """
     exact = shape.dtype == torch.float32  # no tensor cores, so tiles cost registers
-    wide = padded(shape.v_head_dim) > 256
-    max_rows = 16 if exact or wide else 64
+    max_rows = 16 if exact or padded(shape.v_head_dim) > 256 else 64
     rows = padded(min(queries * shape.group_size, max_rows))
     room = card.shared_memory - _fixed_bytes(shape, rows)
     keys = 32 if exact else 128
     while keys > 16 and 2 * keys * _resident_bytes(shape) > room:
         keys //= 2
     buffers = min(2, room // (keys * _resident_bytes(shape)))
-    warps = 8 if rows * padded(shape.v_head_dim) >= 8192 else 4
-    return DecodeTiles(keys, warps, _stages(card, buffers), max_rows=max_rows, pack=2, prefetch=256)
+    chosen = DecodeTiles(
+        keys,
+        warps=8 if rows * padded(shape.v_head_dim) >= 8192 else 4,
+        stages=_stages(card, buffers),
+        max_rows=max_rows,
+        min_keys=16 if shape.reuses_keys else 64,
+        # Each row costs a pause in the stream of loads, and larger packs make fewer, longer rows.
+        pack=4 if batch_size > 128 else 2,
+        prefetch=max(32, 2 * keys),
+    )
+    return _refine_for_hopper(chosen, shape, rows) if card.capability == 90 else chosen
+
+
+def _refine_for_hopper(chosen: DecodeTiles, shape: HeadShape, rows: int) -> DecodeTiles:
+    """Programs start while others still run, and would crowd some SMs and leave others empty if
+    more than `programs_per_sm` fitted one. So each of these fills an SM's memory or registers."""
+    if rows > 16 or shape.dtype == torch.float32:
+        return chosen
+    if shape.kv_dtype.itemsize == 1:
+        return chosen._replace(programs_per_sm=2, prefetch=chosen.keys)
+    if shape.bytes_per_key <= 256:
+        return chosen._replace(stages=7, programs_per_sm=2)
+    if shape.bytes_per_key <= 512:
+        return chosen._replace(transposed=True)  # Hopper's own product, with one more buffer
+    return chosen._replace(warps=8)
 
 
 def prefill_rule(card: Hardware, shape: HeadShape) -> PrefillTiles:

@@ -48,6 +48,10 @@ def test_fixed_splits_with_empty_parts(device, backend, half, splits):
     check(make_batch(device, [1, 0, 330], heads=(2, 1), dtype=half), backend, splits=splits)
 
 
+def test_many_rows_share_a_program_between_more_heads(device, backend, half):
+    check(make_batch(device, [row % 3 for row in range(130)], heads=(4, 4), dtype=half), backend)
+
+
 def test_more_parts_than_a_reduce_tile(device, backend, half):
     check(make_batch(device, [150], heads=(1, 1), dtype=half), backend, splits=130)
 

@@ -20,8 +20,27 @@ def test_one_plan_serves_changing_batches(device, backend, half, window):
 def test_the_workspace_does_not_grow_with_length(device):
     pytest.importorskip("triton")
     batch = make_batch(device, [1])
-    short, long = (make_plan(batch, max_seq_len=length)._workspace for length in (2**10, 2**30))
-    assert [buffer.shape for buffer in short] == [buffer.shape for buffer in long]
+    short, long = (make_plan(batch, max_seq_len=length)._schedules for length in (2**10, 2**30))
+    assert [x.shape for x in short[-1].workspace] == [x.shape for x in long[-1].workspace]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "shape", [{}, {"heads": (16, 1), "dims": (576, 512), "mla": True}], ids=["gqa", "mla"]
+)
+def test_repeated_calls_use_their_own_tensors(device, half, shape):
+    batches = [make_batch(device, [400, 3], dtype=half, seed=seed, **shape) for seed in range(3)]
+    plan = make_plan(batches[0])
+    plan.update(batches[0].block_tables, batches[0].seq_lens)
+    results = [paged_decode(*batch.decode, plan=plan, return_lse=True) for batch in batches]
+    assert len(plan._replays._known) == 1
+    for batch, result in zip(batches, results, strict=True):
+        assert_close(result, batch.expected())
+        batch.block_tables = batch.block_tables.T.contiguous().T  # is copied, so never replayed
+        result = paged_decode(*batch.decode, plan=plan, return_lse=True, scale=0.1)
+        assert_close(result, batch.expected(scale=0.1))
+    with pytest.raises(InvalidArgumentError, match="scale"):
+        paged_decode(*batch.decode, plan=plan, scale=[1.0])
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from pagedkv.attention.kernels.schedule import RECORD_SIZE
-from pagedkv.attention.kernels.views import Keys, View, locate
+from pagedkv.attention.kernels.views import Keys, View, locate, unpack
 
 LINE_BITS = tl.constexpr(128 * 8)
 
@@ -28,8 +28,8 @@ def prefetch_first_item(
     item = items + worker * RECORD_SIZE
     row, start, end = _peek(item, True), _peek(item + 1, True), _peek(item + 2, True)
     if (row >= 0) & (row < num_rows) & (start >= 0) & (start < end) & (end <= capacity):
-        keys = start + tl.arange(0, KEYS) // L.pack
-        head = source.head + tl.arange(0, KEYS) % L.pack
+        keys, head = unpack(source, tl.arange(0, KEYS))
+        keys += start
         valid = keys < end
         if source.tables is None:
             blocks, offsets = row, keys

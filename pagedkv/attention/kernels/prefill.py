@@ -49,7 +49,7 @@ def ragged_kernel(
     seq_len = tl.load(seq_lens + row).to(tl.int32)
     tile -= _first_tile(first_token, row, L)
     if (num_queries >= min_queries) & (tile >= 0) & (tile * L.rows < num_queries * L.group_size):
-        source = Keys(qkv.k, qkv.v, tables, table_stride, row, kv_head)
+        source = Keys(qkv.k, qkv.v, tables, table_stride, row, kv_head, None)
         span = (0, first_token, num_queries, seq_len, seq_len - num_queries)
         _attend_tile(qkv.q, source, results, span, tile, scaling, window, reach, L)
 
@@ -73,7 +73,7 @@ def dense_kernel(
     kv_head, tile = _own_tile(L)
     tiles_per_row = tl.cdiv(num_queries * L.group_size, L.rows)
     row = tile // tiles_per_row
-    source = Keys(qkv.k, qkv.v, None, 0, row, kv_head)
+    source = Keys(qkv.k, qkv.v, None, 0, row, kv_head, None)
     span = (row, 0, num_queries, seq_len, query_offset)
     _attend_tile(qkv.q, source, results, span, tile % tiles_per_row, scaling, window, reach, L)
 

@@ -82,8 +82,8 @@ def balance_kernel(
 
     Each program writes the records of one worker.
     """
-    wait_for_predecessor(PDL)
     release_successor(PDL)
+    wait_for_predecessor(PDL)
     worker, num_workers = tl.program_id(0), tl.num_programs(0)
 
     keys_by_lane = tl.zeros([CHUNK], tl.int64)

@@ -3,7 +3,7 @@
 A program holds `rows` (query, head) pairs that read the same KV head. Scores are kept in base 2,
 so that the exponential is one instruction.
 
-In decode a small GQA group leaves rows of the tile unused. A program then takes a `pack` of
+In decode a small GQA group leaves rows of the tile unused. A program then takes a pack of
 neighbouring KV heads, treats each (key, head) as a key, and masks the scores between different
 heads. That costs no arithmetic, and memory is read in longer runs.
 """
@@ -19,10 +19,12 @@ from pagedkv.attention.kernels.views import (
     Keys,
     Results,
     View,
+    distance,
     find_keys,
     load_heads,
     locate,
     store_heads,
+    unpack,
 )
 
 LOG2_E = tl.constexpr(math.log2(math.e))
@@ -43,10 +45,10 @@ class Layout:
     rest: tl.constexpr
     v_tile: tl.constexpr
     reuses_keys: tl.constexpr  # the main part of K is V
-    block_size: tl.constexpr
+    block_size: tl.constexpr  # 0 for a contiguous cache, whose length must not be compiled in
+    same_strides: tl.constexpr  # of K and V, which then share their address arithmetic
     rows: tl.constexpr
     keys: tl.constexpr
-    pack: tl.constexpr  # KV heads that take turns in a tile of keys
     transposed: tl.constexpr
     dot_bits: tl.constexpr  # 0 multiplies in the dtype of q; 16 and 32 in that kind of float
 
@@ -151,15 +153,17 @@ def attend(
     ROW_AXIS: tl.constexpr = 1 - KEY_AXIS
     acc, largest, total = state
     visible_end = tl.minimum(queries.end, end)
-    head = source.head
-    if L.pack > 1:
-        head += tl.arange(0, L.keys) % L.pack
-    for first in range(start, end, L.keys // L.pack):
-        keys = first + tl.arange(0, L.keys) // L.pack
+    steps, head = unpack(source, tl.arange(0, L.keys))  # the same in every tile
+    keys_per_tile = tl.full([], L.keys, tl.int32)
+    if source.pack_bits is not None:
+        keys_per_tile >>= source.pack_bits
+    for tile in range(tl.cdiv(end - start, keys_per_tile)):
+        keys = start + tile * keys_per_tile + steps
         valid = keys < end if MASKED else tl.full([L.keys], True, tl.int1)
         blocks, offsets = find_keys(source, keys, valid, L.block_size)
 
-        k_heads = locate(source.k, blocks, offsets, head)
+        k_distance = distance(source.k, blocks, offsets, head)
+        k_heads = source.k.data + k_distance
         k = load_heads(source.k, k_heads, valid, 0, L.main, L.head_dim).to(queries.main.dtype)
         scores = _scores(queries.main, k, None, L)
         if L.rest > 0:
@@ -170,7 +174,7 @@ def attend(
             key = tl.expand_dims(keys, ROW_AXIS)
             visible = key >= tl.expand_dims(queries.first, KEY_AXIS)
             visible &= key < tl.expand_dims(visible_end, KEY_AXIS)
-            if L.pack > 1:
+            if source.pack_bits is not None:
                 own_head = source.head + tl.arange(0, L.rows) // L.group_size
                 visible &= tl.expand_dims(head, ROW_AXIS) == tl.expand_dims(own_head, KEY_AXIS)
             scores = tl.where(visible, scores, MINUS_INF)
@@ -185,7 +189,8 @@ def attend(
         if L.reuses_keys:
             v = k
         else:
-            v_heads = locate(source.v, blocks, offsets, head)
+            v_distance = k_distance if L.same_strides else distance(source.v, blocks, offsets, head)
+            v_heads = source.v.data + v_distance
             v = load_heads(source.v, v_heads, valid, 0, L.v_tile, L.v_head_dim).to(k.dtype)
         if L.transposed:
             acc = tl.dot(v.T, weights.to(v.dtype), acc, input_precision="ieee")

@@ -12,7 +12,15 @@ from pagedkv.attention.kernels.views import Keys, Operands, Partials, Results
 
 
 @triton.jit(
-    do_not_specialize=["table_stride", "window", "reach", "num_rows", "capacity", "num_blocks"],
+    do_not_specialize=[
+        "table_stride",
+        "window",
+        "reach",
+        "pack_bits",
+        "num_rows",
+        "capacity",
+        "num_blocks",
+    ],
     do_not_specialize_on_alignment=["tables"],
 )
 def split_kernel(
@@ -25,6 +33,7 @@ def split_kernel(
     scaling: Scaling,
     window: tl.tensor,
     reach: tl.tensor,
+    pack_bits: tl.tensor,
     num_rows: tl.tensor,
     capacity: tl.tensor,
     num_blocks: tl.tensor,
@@ -38,17 +47,17 @@ def split_kernel(
     The lanes of a worker run side by side over the same pages, so memory is read in long runs.
     """
     HEADS: tl.constexpr = L.rows // QUERIES
-    GROUP: tl.constexpr = L.pack * L.group_size
-    LANES_PER_GROUP: tl.constexpr = (GROUP + HEADS - 1) // HEADS
-    LANES: tl.constexpr = L.num_heads // GROUP * LANES_PER_GROUP
-    worker, lane = tl.program_id(0) // LANES, tl.program_id(0) % LANES
-    kv_head = lane // LANES_PER_GROUP * L.pack
+    LANES_PER_PACK: tl.constexpr = (L.group_size + HEADS - 1) // HEADS
+    bits = tl.zeros([], tl.int32) if pack_bits is None else pack_bits
+    num_lanes = tl.full([], L.num_heads // L.group_size * LANES_PER_PACK, tl.int32) >> bits
+    worker, lane = tl.program_id(0) // num_lanes, tl.program_id(0) % num_lanes
+    kv_head = lane // LANES_PER_PACK << bits
     query = tl.arange(0, L.rows) // HEADS
-    member = lane % LANES_PER_GROUP * HEADS + tl.arange(0, L.rows) % HEADS
+    member = lane % LANES_PER_PACK * HEADS + tl.arange(0, L.rows) % HEADS
     head = kv_head * L.group_size + member
 
     if PDL and PREFETCH > 0:
-        pages = Keys(qkv.k, qkv.v, tables, table_stride, 0, kv_head)
+        pages = Keys(qkv.k, qkv.v, tables, table_stride, 0, kv_head, pack_bits)
         prefetch_first_item(items, worker, pages, (num_rows, capacity, num_blocks), L, PREFETCH)
     wait_for_predecessor(PDL)
     release_successor(PDL)
@@ -56,11 +65,11 @@ def split_kernel(
     while item.row != NONE:
         following = load_item(items, item.link)  # early, to hide its latency
         token = item.first_token + query
-        valid = (member < GROUP) & (query < item.num_queries)
+        valid = (member >> bits < L.group_size) & (query < item.num_queries)
         positions = item.seq_len - item.num_queries + query
         bounds = softmax.visible_keys(positions, item.seq_len, window, reach)
         queries = softmax.load_queries(qkv.q, (0, token, head), valid, bounds, scaling, L)
-        source = Keys(qkv.k, qkv.v, tables, table_stride, item.row, kv_head)
+        source = Keys(qkv.k, qkv.v, tables, table_stride, item.row, kv_head, pack_bits)
 
         state = softmax.empty_state(L)
         state = softmax.attend(

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+MAX_PACK = tl.constexpr(4)
+
 
 class View(NamedTuple):
     """A tensor [outer, token, head, dim] and its strides. `outer` is a block or a batch row."""
@@ -28,7 +30,7 @@ class Results(NamedTuple):
 
 
 class Keys(NamedTuple):
-    """Where one KV head of one row lies."""
+    """Where the keys and values of one row lie, and which KV heads a program reads."""
 
     k: View
     v: View
@@ -36,6 +38,7 @@ class Keys(NamedTuple):
     table_stride: Any
     row: Any
     head: Any
+    pack_bits: Any  # 2 ** pack_bits heads, from `head` on, take turns in a tile; None means one
 
 
 class Partials(NamedTuple):
@@ -47,13 +50,29 @@ class Partials(NamedTuple):
 
 @triton.jit
 def locate(view: View, outer: tl.tensor, token: tl.tensor, head: tl.tensor) -> tl.tensor:
-    """Pointers to the start of some heads. Any one product may pass 2^31."""
-    return (
-        view.data
-        + tl.cast(head, tl.int64) * view.head
-        + tl.cast(outer, tl.int64) * view.outer
-        + tl.cast(token, tl.int64) * view.token
-    )
+    """Pointers to the start of some heads."""
+    return view.data + distance(view, outer, token, head)
+
+
+@triton.jit
+def distance(view: View, outer: tl.tensor, token: tl.tensor, head: tl.tensor) -> tl.tensor:
+    """From the tensor's start, in elements. Any one product may pass 2^31."""
+    within = tl.cast(head, tl.int64) * view.head + tl.cast(token, tl.int64) * view.token
+    return within + tl.cast(outer, tl.int64) * view.outer
+
+
+@triton.jit
+def unpack(source: Keys, index: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The key and the head at each index of a tile."""
+    if source.pack_bits is None:
+        keys, heads = index, source.head
+    else:
+        # In two digits, so that the compiler sees that a thread's indices share the low one.
+        high, low = index // MAX_PACK, index % MAX_PACK
+        keys = high * (tl.full([], MAX_PACK, tl.int32) >> source.pack_bits)
+        keys += low >> source.pack_bits
+        heads = source.head + low - (low >> source.pack_bits << source.pack_bits)
+    return keys, heads
 
 
 @triton.jit
@@ -67,7 +86,7 @@ def find_keys(
         table = source.tables + source.row.to(tl.int64) * source.table_stride
         positions = keys.to(tl.uint32)  # never negative, and unsigned division is a plain shift
         blocks = tl.load(table + positions // BLOCK_SIZE, mask=valid, other=0)
-        offsets = positions % BLOCK_SIZE
+        offsets = (positions % BLOCK_SIZE).to(tl.int32)
     return blocks, offsets
 
 

@@ -6,6 +6,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from pagedkv.attention import runtime
 from pagedkv.attention.call import Call, Scale, values_in_keys
 from pagedkv.attention.checks import FP8
 from pagedkv.attention.kernels.softmax import Layout, Scaling
@@ -58,26 +59,24 @@ def head_shape(call: Call) -> HeadShape:
     )
 
 
-def block_size(call: Call) -> int:
-    """0 for a contiguous cache, whose length must not be compiled in."""
-    return 0 if call.block_tables is None else call.k_cache.shape[1]
-
-
 def stages(paged_stages: int, call: Call) -> int:
     """With no table to load first, half the stages give as many K/V buffers."""
     return (paged_stages + 1) // 2 if call.block_tables is None else paged_stages
 
 
+def block_size(call: Call) -> int:
+    return 0 if call.block_tables is None else call.k_cache.shape[1]
+
+
+def layout(call: Call, rows: int, keys: int, *, transposed: bool = False) -> Layout:
+    paging = block_size(call), call.k_cache.stride() == call.v_cache.stride()
+    card = runtime.hardware(call.q.device)
+    return _layout(card, head_shape(call), paging, (rows, keys, transposed))
+
+
 @functools.cache
-def layout(
-    card: Hardware,
-    shape: HeadShape,
-    block_size: int,
-    rows: int,
-    keys: int,
-    *,
-    pack: int = 1,
-    transposed: bool = False,
+def _layout(
+    card: Hardware, shape: HeadShape, paging: tuple[int, bool], tile: tuple[int, int, bool]
 ) -> Layout:
     dot_bits = 0
     if shape.dtype == torch.bfloat16 and card.name == "interpreter":
@@ -92,11 +91,8 @@ def layout(
         *shape.key_parts,
         padded(shape.v_head_dim),
         shape.reuses_keys,
-        block_size,
-        rows,
-        keys,
-        pack,
-        transposed,
+        *paging,
+        *tile,
         dot_bits,
     )
     return Layout(*map(tl.constexpr, fields))

@@ -23,7 +23,7 @@ def prefill(call: Call) -> None:
 
 def _clear_padding(call: Call) -> None:
     card = runtime.hardware(call.q.device)
-    layout = arguments.layout(card, arguments.head_shape(call), block_size=0, rows=32, keys=0)
+    layout = arguments.layout(call, rows=32, keys=0)
     runtime.launch(
         padding_kernel, (card.num_sms,), call.q.device,
         arguments.results(call), call.query_starts, call.batch_size, call.q.shape[0],
@@ -48,7 +48,7 @@ def portable(call: Call, *, min_queries: int) -> None:
     device, num_queries = call.q.device, call.q.shape[-3]
     card, shape = runtime.hardware(device), arguments.head_shape(call)
     chosen = tiles.prefill_tiles(card, shape, call.max_query_len or num_queries)
-    layout = arguments.layout(card, shape, arguments.block_size(call), chosen.rows, chosen.keys)
+    layout = arguments.layout(call, chosen.rows, chosen.keys)
     num_pairs = num_queries * shape.group_size
     if call.query_starts is None:
         seq_len = call.k_cache.shape[1]

@@ -1,6 +1,7 @@
 """Split-KV attention: schedule, attend to the parts, and reduce them."""
 
 import functools
+import itertools
 import math
 from typing import NamedTuple
 
@@ -9,11 +10,12 @@ import triton
 from torch import Tensor
 
 from pagedkv.attention import runtime, tiles
-from pagedkv.attention.call import Call, Splitting, Workspace
+from pagedkv.attention.call import Call, Schedule, Splitting, Workspace
+from pagedkv.attention.hopper import mla
 from pagedkv.attention.kernels.reduce import reduce_kernel
 from pagedkv.attention.kernels.schedule import RECORD_SIZE, balance_kernel, cut_evenly_kernel
 from pagedkv.attention.kernels.split import split_kernel
-from pagedkv.attention.kernels.views import Partials
+from pagedkv.attention.kernels.views import MAX_PACK, Partials
 from pagedkv.attention.launch import arguments
 from pagedkv.attention.runtime import Hardware
 from pagedkv.attention.tiles import SHORT_QUERIES, DecodeTiles, HeadShape, padded
@@ -71,15 +73,23 @@ def short_rows(call: Call) -> None:
 
 def prepare_plan(
     shape: HeadShape, max_batch_size: int, max_seq_len: int, device: torch.device
-) -> tuple[Workspace, int, int]:
-    """A plan's workspace, and the `row_cost` and `min_keys` that it gives to `balance`."""
+) -> list[Schedule]:
+    """A workspace for each range of batch sizes that is scheduled alike."""
     card = runtime.hardware(device)
-    setup = _setup(card, shape, tiles.decode_tiles(card, shape, max_batch_size, max_seq_len), 1)
-    workspace = _balanced_workspace(setup, max_batch_size, device)
-    # Calls that are replayed before the first update then find no work, rather than garbage.
-    workspace.items.fill_(-1)
-    workspace.merges.fill_(-1)
-    return workspace, *setup.costs
+
+    def setup_for(batch_size: int) -> _Setup:
+        return _setup(card, shape, tiles.decode_tiles(card, shape, batch_size, max_seq_len), 1)
+
+    sizes = [min(2**power, max_batch_size) for power in range(max_batch_size.bit_length() + 1)]
+    schedules = []
+    for setup, alike in itertools.groupby(sizes, setup_for):
+        largest = max(alike)
+        workspace = _balanced_workspace(setup, largest, device)
+        # Calls that are replayed before the first update then find no work, rather than garbage.
+        workspace.items.fill_(-1)
+        workspace.merges.fill_(-1)
+        schedules.append(Schedule(largest, workspace, *setup.costs))
+    return schedules
 
 
 def balance(
@@ -104,11 +114,13 @@ def balance(
 @functools.cache
 def _setup(card: Hardware, shape: HeadShape, chosen: DecodeTiles, queries: int) -> _Setup:
     rows = padded(min(queries * shape.group_size, chosen.max_rows))
-    pack = math.gcd(shape.num_kv_heads, chosen.pack) if queries == 1 else 1
+    pack = math.gcd(shape.num_kv_heads, chosen.pack, MAX_PACK.value) if queries == 1 else 1
     while pack > 1 and pack * shape.group_size > rows:
         pack //= 2
     lanes = shape.num_kv_heads // pack * triton.cdiv(shape.group_size, rows // queries)
     workers = max(1, card.num_sms * chosen.programs_per_sm // lanes)
+    if queries == 1 and mla.serves(card, shape):  # its programs are wider, and each fills an SM
+        workers = max(1, card.num_sms // mla.count_lanes(shape.num_heads))
     # Leaving a few SMs idle costs no bandwidth, and common batches then divide without remainder.
     if (power := 1 << workers.bit_length() - 1) >= 0.95 * workers:
         workers = power
@@ -156,25 +168,22 @@ def _allocate(
 def _attend(call: Call, setup: _Setup, workspace: Workspace, *, may_split: bool) -> None:
     card, shape, chosen, queries, rows, pack, lanes, _ = setup
     device, workers = call.q.device, workspace.merges.shape[0]
-    layout = arguments.layout(
-        card,
-        shape,
-        arguments.block_size(call),
-        rows,
-        chosen.keys,
-        pack=pack,
-        transposed=chosen.transposed,
-    )
+    layout = arguments.layout(call, rows, chosen.keys, transposed=chosen.transposed)
+    can_pack = queries == 1 and shape.num_kv_heads % 2 == 0 and 2 * shape.group_size <= rows
     results = arguments.results(call)
     partials = Partials(workspace.partial_out, workspace.partial_lse)
-    runtime.launch(
-        split_kernel, (lanes * workers,), device,
-        arguments.qkv(call), results, partials, workspace.items,
-        call.block_tables, arguments.table_stride(call), arguments.scaling(call),
-        call.window, call.reach, call.batch_size, call.capacity, call.k_cache.shape[0],
-        L=layout, QUERIES=queries, PREFETCH=chosen.prefetch, PDL=card.has_pdl,
-        num_warps=chosen.warps, num_stages=arguments.stages(chosen.stages, call),
-    )  # fmt: skip
+    if mla.supports(call):
+        mla.run(call, workspace)
+    else:
+        runtime.launch(
+            split_kernel, (lanes * workers,), device,
+            arguments.qkv(call), results, partials, workspace.items,
+            call.block_tables, arguments.table_stride(call), arguments.scaling(call),
+            call.window, call.reach, pack.bit_length() - 1 if can_pack else None,
+            call.batch_size, call.capacity, call.k_cache.shape[0],
+            L=layout, QUERIES=queries, PREFETCH=chosen.prefetch, PDL=card.has_pdl,
+            num_warps=chosen.warps, num_stages=arguments.stages(chosen.stages, call),
+        )  # fmt: skip
     if may_split and workers > 1:
         per_cut = card.num_sms * chosen.reduce_programs_per_sm // (workers - 1)
         runtime.launch(

@@ -71,7 +71,7 @@ def test_a_failed_write_leaves_the_old_file(monkeypatch):
 
 def test_the_nearest_entry_of_the_same_shape_is_used():
     save(entry(A, 1, 1024), entry(B, 1, 32768), entry(C, 64, 1024), entry(None, 64, 32768))
-    wanted = {(1, 1): A, (4, 5000): A, (1, 6000): B, (9, 0): C, (4096, 2**20): RULE}
+    wanted = {(1, 1): A, (4, 5000): A, (1, 6000): B, (9, 0): C, (128, 2**20): RULE}
     assert {size: tiles.decode_tiles(CARD, SHAPE, *size) for size in wanted} == wanted
     assert tiles.decode_tiles(CARD, OTHER, 1, 1024) == tiles.decode_rule(CARD, OTHER)
     assert tiles.decode_tiles(CARD._replace(name="G2"), SHAPE, 1, 1024) == RULE
