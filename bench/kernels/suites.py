@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import torch
 
-from bench.kernels import ours, peers
+from bench.kernels import dropin, ours, peers
 from bench.kernels.contestant import Contestant
 from pagedkv.attention.tuning import calls
 from pagedkv.attention.tuning.cases import Case
@@ -88,6 +88,10 @@ FP8 = [
     decode(LLAMA, batch_size, length, kv_dtype=torch.float8_e4m3fn)
     for batch_size, length in [(1, 32768), (8, 4096), (64, 4096), (256, 1024)]
 ]
+DROP_IN_CASES = [
+    *(decode(LLAMA, *size) for size in [(1, 1024), (8, 4096), (64, 4096), (1, 32768)]),
+    Case(*LLAMA, seq_lens=(65536,) + (512,) * 63),
+]
 
 PLANNED = Contestant("pagedkv", "ours", calls.decode)
 UNPLANNED = Contestant("no plan", "variant", calls.decode_with)
@@ -139,6 +143,24 @@ APART = Contestant("apart", "variant", ours.chunk_and_decode_apart)
 ONE_QUERY = Contestant(
     "one query", "variant", calls.decode, adapt=partial(replace, query_lens=None)
 )
+DROP_IN = Contestant("drop-in", "ours", dropin.decode)
+DROP_IN_VARLEN = replace(DROP_IN, prepare=dropin.varlen)
+DROP_IN_DECODERS = [
+    DROP_IN,
+    replace(UNPLANNED, name="paged_decode"),
+    replace(PLANNED, name="with a plan", role="variant"),
+    *FA3_DECODE,
+]
+DROP_IN_APPENDERS = [
+    replace(DROP_IN, prepare=dropin.append_and_decode),
+    Contestant("write_kv, paged_decode", "variant", dropin.write_and_decode),
+]
+DROP_IN_PREFILLERS = [
+    DROP_IN_VARLEN,
+    replace(DROP_IN_VARLEN, name="packed", role="variant", adapt=partial(replace, block_size=None)),
+    replace(PAGED_PREFILL, name="paged_prefill", role="variant"),
+    FA3,
+]
 
 SUITES = {
     "decode": Suite(DECODE, DECODERS, "memory"),
@@ -165,6 +187,9 @@ SUITES = {
     ),
     "shared": Suite(SHARED, SHARING_DECODERS, "memory"),
     "fp8": Suite(FP8, FP8_DECODERS, "memory"),
+    "dropin/decode": Suite(DROP_IN_CASES, DROP_IN_DECODERS, "memory"),
+    "dropin/append": Suite(DROP_IN_CASES[:3], DROP_IN_APPENDERS, "memory"),
+    "dropin/varlen": Suite(WHOLE_PROMPTS[1:3], DROP_IN_PREFILLERS, "arithmetic"),
     "overhead/decode": Suite(
         [decode(LLAMA, 1, 1024)], [PLANNED, UNPLANNED, PLAN, FA3, *FLASHINFER_DECODE], "host"
     ),
