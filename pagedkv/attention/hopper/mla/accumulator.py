@@ -21,7 +21,6 @@ def accumulate(
     out: View,
     partial_out: gl.tensor,
     NUM_HEADS: gl.constexpr,
-    WIDE: gl.constexpr,
 ) -> None:
     keys, factors, weights = channels
     num_tiles = 0
@@ -38,7 +37,7 @@ def accumulate(
             release(weights, num_tiles)
             num_tiles += 1
         acc = _rescale(acc, factors, num_tiles + num_items)
-        _store(out, partial_out, item, acc, NUM_HEADS, WIDE)
+        _store(out, partial_out, item, acc, NUM_HEADS)
         num_items += 1
         item = load_item(items, item.link)
 
@@ -57,14 +56,11 @@ def _store(
     item: Item,
     acc: gl.tensor,
     NUM_HEADS: gl.constexpr,
-    WIDE: gl.constexpr,
 ) -> None:
     if item.slot == NONE:
         result = acc.to(out.data.dtype.element_ty)
-        if WIDE > 0:
-            result = gl.convert_layout(result, _runs_of(4))
-        if WIDE > 1:
-            result = gl.convert_layout(result, _runs_of(8))
+        # So that each store is of 16 bytes.
+        result = gl.convert_layout(gl.convert_layout(result, _runs_of(4)), _runs_of(8))
         _store_heads(out, item.first_token, result, NUM_HEADS)
     else:
         slots = View(partial_out, 0, NUM_HEADS * LATENT, LATENT, 1)

@@ -39,8 +39,6 @@ def mla_split_kernel(
     NUM_HEADS: gl.constexpr,
     BLOCK_SIZE: gl.constexpr,
     PDL: gl.constexpr,
-    EARLY: gl.constexpr,
-    WIDE: gl.constexpr,
 ) -> None:
     queries = Vectors(
         gl.allocate_shared_memory(cache.dtype, [HEADS, LATENT], _SWIZZLED),
@@ -53,8 +51,8 @@ def mla_split_kernel(
     release_successor(PDL)
     gl.warp_specialize(
         [
-            (accumulate, (items, channels, results.out, partials.out, NUM_HEADS, WIDE)),
-            (score, (items, channels, q, queries, scale, results, partials.lse, NUM_HEADS, EARLY)),
+            (accumulate, (items, channels, results.out, partials.out, NUM_HEADS)),
+            (score, (items, channels, q, queries, scale, results, partials.lse, NUM_HEADS)),
             (load_keys, (items, channels.keys, pages, 0, NUM_HEADS, BLOCK_SIZE)),
             (load_keys, (items, channels.keys, pages, 1, NUM_HEADS, BLOCK_SIZE)),
             (load_keys, (items, channels.keys, pages, 2, NUM_HEADS, BLOCK_SIZE)),

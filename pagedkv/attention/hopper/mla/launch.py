@@ -15,7 +15,6 @@ from pagedkv.attention.runtime import Hardware
 from pagedkv.attention.tiles import HeadShape
 
 _TRITON_SERIES = "3.6."  # Gluon is experimental and changes with each release
-OPTIONS = dict(EARLY=True, WIDE=2)
 
 
 class _Memory(NamedTuple):
@@ -76,7 +75,6 @@ def run(call: Call, workspace: Workspace) -> None:
         Partials(workspace.partial_out, workspace.partial_lse), float(call.scale),
         NUM_HEADS=num_heads, BLOCK_SIZE=_block_size(call), PDL=True,
         num_warps=8, maxnreg=128,  # an equal share for 16 warps, until they trade
-        **OPTIONS,
     )  # fmt: skip
 
 

@@ -30,7 +30,6 @@ def score(
     results: Results,
     partial_lse: gl.tensor,
     NUM_HEADS: gl.constexpr,
-    EARLY: gl.constexpr,
 ) -> None:
     scale *= LOG2_E
     num_tiles = 0
@@ -49,11 +48,8 @@ def score(
             decay = gl.exp2(largest - new_largest)
             largest = new_largest
             # Sent first, so that the output is rescaled while the weights are worked out.
-            if EARLY:
-                _send(channels.factors, num_tiles + num_items, decay, False)
+            _send(channels.factors, num_tiles + num_items, decay, False)
             weights = gl.exp2(scores * scale - largest[:, None])
-            if not EARLY:
-                _send(channels.factors, num_tiles + num_items, decay, False)
             _send(channels.weights, num_tiles, weights, True)
             sums = sums * decay[:, None] + weights
             num_tiles += 1
