@@ -27,7 +27,7 @@ def split_kernels(card: Hardware, shape: HeadShape, start: DecodeTiles) -> list[
 
 
 def reduce_kernels(start: DecodeTiles) -> list[DecodeTiles]:
-    return _vary(start, reduce_tile=_around(start.reduce_tile), reduce_warps=(2, 4, 8))
+    return _vary(start, reduce_tile=_around(start.reduce_tile), reduce_warps=(1, 2, 4))
 
 
 def schedules(card: Hardware, shape: HeadShape, start: DecodeTiles) -> list[DecodeTiles]:
@@ -36,7 +36,8 @@ def schedules(card: Hardware, shape: HeadShape, start: DecodeTiles) -> list[Deco
         *_vary(start, num_splits=(1, 2, 4, 16)),
         *_vary(start, programs_per_sm=(1, 2, 3, 4)),
         *_vary(start, min_keys=(32, 64, 128, 256, 512)),
-        *_vary(start, reduce_programs_per_sm=(1, 2, 4, 8)),
+        *_vary(start, reduce_programs_per_sm=(4, 8, 16)),
+        *_vary(start, pack=(1, 2, 4)),
     ]
     return [each for each in variations if _fits(card, shape, each)]
 

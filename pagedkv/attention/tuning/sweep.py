@@ -49,11 +49,14 @@ class Sweep:
         self.log("decode: the reduce kernel")
         best = self._choose(best, candidates.reduce_kernels(best), all_cases)
         self.log("decode: the schedule of each size")
-        schedules = candidates.schedules(self.card, self.shape, best)
-        return [
-            self._entry("decode", size, group[0], rule, self._choose(best, schedules, group))
-            for size, group in cases.items()
-        ]
+        entries = []
+        for size, group in cases.items():
+            rule = tiles.decode_rule(self.card, self.shape, batch_size=size.batch_size)
+            leader = best._replace(pack=rule.pack)
+            schedules = candidates.schedules(self.card, self.shape, leader)
+            winner = self._choose(leader, schedules, group)
+            entries.append(self._entry("decode", size, group[0], rule, winner))
+        return entries
 
     def prefill(self, lengths: Sequence[int]) -> list[Entry]:
         cases = {Size(1, length): self.prefill_case(length) for length in lengths}
