@@ -3,6 +3,7 @@
 from pagedkv.attention.backends import BackendInfo, available_backends
 from pagedkv.attention.operators import fmha, merge_states, paged_decode, paged_prefill, write_kv
 from pagedkv.attention.plan import DecodePlan
+from pagedkv.attention.sampled import sampled_decode
 
 __all__ = [
     "BackendInfo",
@@ -12,5 +13,6 @@ __all__ = [
     "merge_states",
     "paged_decode",
     "paged_prefill",
+    "sampled_decode",
     "write_kv",
 ]
