@@ -7,16 +7,13 @@ from pagedkv.cache import BlockTableManager
 from pagedkv.cache.prefix import Prefix
 from pagedkv.scheduler.draft import Draft
 from pagedkv.scheduler.request import Epoch, Sequence
+from pagedkv.scheduler.rows import Rows
 from pagedkv.scheduler.sharing import HeldPrompts, Leaders, next_work
 from pagedkv.scheduler.step import Admission, NewBlock
 from pagedkv.scheduler.waiting import WaitingQueue
 
 HEADROOM = 0.01
 """The share of the pool that admission leaves free, so that a newcomer is not preempted at once."""
-
-
-def _rank(epoch: Epoch) -> tuple[int, int]:
-    return epoch.sequence.rank
 
 
 class Batch:
@@ -27,11 +24,11 @@ class Batch:
     """
 
     def __init__(self, tables: BlockTableManager, num_rows: int) -> None:
-        self.running: list[Epoch] = []  # by rank
+        self.rows = Rows(num_rows)
+        self.running: list[int] = []  # rows, by rank
         self.waiting = WaitingQueue()
         self.num_preemptions = 0
         self._tables = tables
-        self._free_rows = list(reversed(range(num_rows)))
         self._leaders = Leaders()
         self._held_prompts = HeldPrompts(tables)
         # A sequence that did not fit. Looking a long prompt up is slow, so it is not tried again
@@ -41,14 +38,19 @@ class Batch:
     def fill(self, draft: Draft) -> None:
         """Give a token to each sequence that has caught up, and the rest to those that have not."""
         behind = []
-        for epoch in self.running:  # preemption shortens the list, but only beyond `epoch`
-            position = epoch.num_scheduled
-            if position < epoch.num_admitted:
+        positions, limits = self.rows.num_scheduled, self.rows.position_limits
+        for row in self.running:  # preemption shortens the list, but only beyond `row`
+            if positions[row] < limits[row]:
+                draft.add_entry(row)
+                continue
+            epoch = self._epoch(row)
+            if positions[row] < epoch.num_admitted:
                 behind.append(epoch)
-            elif position < epoch.num_to_compute and (
-                position < epoch.num_reserved or self._grow(epoch, draft)
+            elif positions[row] < epoch.num_to_compute and (
+                positions[row] < epoch.num_reserved or self._grow(epoch, draft)
             ):
-                draft.add_entry(epoch)
+                limits[row] = min(epoch.num_reserved, epoch.num_to_compute)
+                draft.add_entry(row)
         for epoch in behind:
             priority = epoch.sequence.request.priority
             self._admit_while_room(draft, more_urgent_than=priority)
@@ -75,14 +77,22 @@ class Batch:
         else:
             self._vacate(sequence.epoch)
 
+    def _epoch(self, row: int) -> Epoch:
+        epoch = self.rows.epochs[row]
+        assert epoch is not None
+        return epoch
+
+    def _rank(self, row: int) -> tuple[int, int]:
+        return self._epoch(row).sequence.rank
+
     def _grow(self, epoch: Epoch, draft: Draft) -> bool:
         """Add a block, preempting lower ranks if need be. Without one, `epoch` sits a step out."""
         tables = self._tables
         while not tables.num_free_blocks:
             if self._held_prompts.release_one():
                 continue
-            victim = self.running[-1]
-            if victim is epoch or victim.num_scheduled == victim.num_to_compute:
+            victim = self._epoch(self.running[-1])
+            if victim is epoch or self.rows.is_fully_scheduled(victim):
                 return False  # in the second case, the victim's last token is in flight
             self._vacate(victim)
             self.waiting.push(victim.sequence)
@@ -99,7 +109,7 @@ class Batch:
 
         A row is kept for each follower, which also bounds the work done here.
         """
-        while len(self._free_rows) > self._leaders.num_followers:
+        while len(self.rows.free) > self._leaders.num_followers:
             sequence = self.waiting.first()
             if sequence is None or sequence.request.priority >= more_urgent_than:
                 return
@@ -152,7 +162,7 @@ class Batch:
         size = self._tables.block_size
         return Epoch(
             sequence,
-            row=self._free_rows.pop(),
+            row=self.rows.free.pop(),
             num_admitted=sequence.length,
             num_to_compute=sequence.request.max_length - 1,
             num_reserved=-(-sequence.length // size) * size,
@@ -161,11 +171,11 @@ class Batch:
     def _admit(self, epoch: Epoch, prefix: Prefix | None, draft: Draft) -> None:
         """Start `epoch`, which has its cached tokens in the block tables and nothing more."""
         tables, sequence = self._tables, epoch.sequence
-        num_cached = epoch.num_scheduled = epoch.num_committed = tables.length(epoch)
+        num_cached = epoch.num_committed = tables.length(epoch)
         draft.copies += tables.extend(epoch, epoch.num_reserved - num_cached).copies
         epoch.blocks = tables.block_table(epoch)
-        sequence.epoch = epoch
-        bisect.insort(self.running, epoch, key=_rank)
+        self.rows.occupy(epoch)
+        bisect.insort(self.running, epoch.row, key=self._rank)
         self._leaders.lead(epoch, prefix)
         self._note_started(sequence)
         draft.add_chunk(epoch)
@@ -188,9 +198,8 @@ class Batch:
             self._held_prompts.release(request)
 
     def _vacate(self, epoch: Epoch) -> None:
-        epoch.sequence.epoch = None
-        del self.running[bisect.bisect_left(self.running, _rank(epoch), key=_rank)]
-        self._free_rows.append(epoch.row)
+        del self.running[bisect.bisect_left(self.running, epoch.sequence.rank, key=self._rank)]
+        self.rows.vacate(epoch)
         self._tables.free(epoch)
         self._requeue(self._leaders.retire(epoch))
         self._blocked = None

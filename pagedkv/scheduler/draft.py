@@ -1,21 +1,23 @@
 """A step in the making, and how its token budget is shared."""
 
 from collections.abc import Iterable
+from typing import cast
 
 from pagedkv.scheduler.request import Epoch
+from pagedkv.scheduler.rows import Rows
 from pagedkv.scheduler.step import Admission, NewBlock, Step
 
 
 class Draft:
     """Collects one step's decodes, then its chunks in order of rank."""
 
-    def __init__(self, max_num_tokens: int) -> None:
+    def __init__(self, rows: Rows, max_num_tokens: int) -> None:
         self.admissions: list[Admission] = []
         self.new_blocks: list[NewBlock] = []
         self.copies: list[tuple[int, int]] = []
         self._max_num_tokens = max_num_tokens
-        self._epochs: list[Epoch] = []
-        self._rows: list[int] = []
+        self._rows = rows
+        self._entries: list[int] = []  # their rows
         self._start_positions: list[int] = []
         self._chunks: dict[Epoch, int] = {}
         self._num_chunk_tokens = 0
@@ -23,7 +25,7 @@ class Draft:
 
     @property
     def num_tokens_left(self) -> int:
-        return self._max_num_tokens - len(self._epochs) - self._num_chunk_tokens
+        return self._max_num_tokens - len(self._entries) - self._num_chunk_tokens
 
     def has_room_for(self, priority: int) -> bool:
         """Whether a sequence of `priority` would get a chunk, after more urgent ones had theirs."""
@@ -31,12 +33,12 @@ class Draft:
             self._top_up()
         return self.num_tokens_left > 0
 
-    def add_entry(self, epoch: Epoch, num_tokens: int = 1) -> None:
+    def add_entry(self, row: int, num_tokens: int = 1) -> None:
         """Append an entry, by default a decode, and move the scheduled cursor past it."""
-        self._epochs.append(epoch)
-        self._rows.append(epoch.row)
-        self._start_positions.append(epoch.num_scheduled)
-        epoch.num_scheduled += num_tokens
+        position = self._rows.num_scheduled[row]
+        self._entries.append(row)
+        self._start_positions.append(position)
+        self._rows.num_scheduled[row] = position + num_tokens
 
     def add_chunk(self, epoch: Epoch) -> None:
         """Let `epoch` catch up.
@@ -44,7 +46,7 @@ class Draft:
         One that needs several steps anyway takes only half of what is left, so that it does not
         hold up those behind it. It gets whatever they leave.
         """
-        if epoch.num_behind > self._max_num_tokens - len(self._epochs):
+        if self._rows.num_behind(epoch) > self._max_num_tokens - len(self._entries):
             self._grant(epoch, (self.num_tokens_left + 1) // 2)
             self._held_back.append(epoch)
         else:
@@ -59,18 +61,19 @@ class Draft:
         last_chunks: list[tuple[Epoch, int]] = []
         other_chunks: list[tuple[Epoch, int]] = []
         for epoch, count in self._chunks.items():
-            if count < epoch.num_behind:
+            if count < self._rows.num_behind(epoch):
                 other_chunks.append((epoch, count))
             elif count > 1:
                 last_chunks.append((epoch, count))
             else:
-                self.add_entry(epoch)
-        num_decodes = len(self._epochs)
+                self.add_entry(epoch.row)
+        num_decodes = len(self._entries)
         chunks = last_chunks + other_chunks
         for epoch, count in chunks:
-            self.add_entry(epoch, count)
+            self.add_entry(epoch.row, count)
+        epochs = cast(list[Epoch], self._rows.epochs)
         return Step(
-            rows=tuple(self._rows),
+            rows=tuple(self._entries),
             start_positions=tuple(self._start_positions),
             query_lens=(1,) * num_decodes + tuple(count for _, count in chunks),
             num_tokens=num_tokens,
@@ -80,13 +83,13 @@ class Draft:
             new_blocks=tuple(self.new_blocks),
             copies=tuple(self.copies),
             block_size=block_size,
-            _epochs=tuple(self._epochs),
+            _epochs=tuple(map(epochs.__getitem__, self._entries)),
             _sampling_earlier=tuple(step._epochs[: step.num_samples] for step in in_flight),
         )
 
     def _grant(self, epoch: Epoch, limit: int) -> None:
         granted = self._chunks.get(epoch, 0)
-        count = min(limit, epoch.num_behind - granted)
+        count = min(limit, self._rows.num_behind(epoch) - granted)
         self._chunks[epoch] = granted + count
         self._num_chunk_tokens += count
 

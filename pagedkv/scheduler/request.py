@@ -40,10 +40,12 @@ class Sequence:
     sample: int
     rank: tuple[int, int]
     """(priority, order of arrival). Lower runs first and is preempted last."""
-    length: int
-    """The prompt and the output."""
-    output: list[int] = field(default_factory=list)
+    output: array[int] = field(default_factory=lambda: array("Q"))
     epoch: Epoch | None = None
+
+    @property
+    def length(self) -> int:
+        return len(self.request.prompt) + len(self.output)
 
     @property
     def finished(self) -> bool:
@@ -55,21 +57,20 @@ class Sequence:
         return self.request.reuse_prefix or self.sample > 0 or bool(self.output)
 
     def all_tokens(self) -> array[int]:
-        return self.request.prompt + array("Q", self.output)
+        return self.request.prompt + self.output
 
-    def tokens(self, start: int, end: int) -> list[int]:
+    def tokens(self, start: int, end: int) -> array[int]:
         prompt = self.request.prompt
         output = self.output[max(start - len(prompt), 0) : max(end - len(prompt), 0)]
-        return prompt[start:end].tolist() + output
+        return prompt[start:end] + output
 
     def append(self, token_id: int) -> Literal["stop", "length"] | None:
         """Add an output token, and say why it is the last, if it is."""
         self.output.append(token_id)
-        self.length += 1
-        request = self.request
-        if token_id in request.stop_token_ids and self.length > request.min_length:
+        request, length = self.request, self.length
+        if token_id in request.stop_token_ids and length > request.min_length:
             return "stop"
-        return "length" if self.length == request.max_length else None
+        return "length" if length == request.max_length else None
 
 
 @dataclass(slots=True, eq=False)
@@ -81,7 +82,7 @@ class Epoch:
     the `seq_id` in the block tables.
 
         | num_committed | in flight | not scheduled yet
-                               num_scheduled
+                          Rows.num_scheduled
     """
 
     sequence: Sequence
@@ -89,16 +90,10 @@ class Epoch:
     num_admitted: int
     """The tokens it came in with. They are computed in chunks, and later ones one at a time."""
     num_to_compute: int
-    """Where `num_scheduled` stops. The last token of a sequence needs no K and V."""
+    """Where scheduling stops. The last token of a sequence needs no K and V."""
     num_reserved: int
     """The slots in its blocks."""
-    num_scheduled: int = 0
     num_committed: int = 0
     """As the block tables know it: while decoding it advances a block at a time."""
     blocks: list[int] = field(default_factory=list)
     """Only ever appended to, so a step can read it at any later time."""
-
-    @property
-    def num_behind(self) -> int:
-        """How many of the tokens it came in with are not scheduled yet."""
-        return self.num_admitted - self.num_scheduled

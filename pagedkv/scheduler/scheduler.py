@@ -13,8 +13,8 @@ from pagedkv.cache.prefix import Salt, root_key
 from pagedkv.errors import InvalidArgumentError, OutOfBlocksError
 from pagedkv.scheduler.batch import Batch
 from pagedkv.scheduler.draft import Draft
-from pagedkv.scheduler.request import Request, Sequence
-from pagedkv.scheduler.step import Step, Update
+from pagedkv.scheduler.request import Epoch, Request, Sequence
+from pagedkv.scheduler.step import Step, Updates
 
 MAX_SAMPLES = 2**16
 
@@ -67,7 +67,7 @@ class Scheduler:
         self._requests: dict[Hashable, Request] = {}
         self._batch = self._new_batch()
         self._in_flight: deque[Step] = deque()
-        self._committing: tuple[Step, list[Update]] | None = None  # outlives an interrupt
+        self._committing: tuple[Step, Updates] | None = None  # outlives an interrupt
         self._arrivals = itertools.count()
         self._num_sequences = 0
         self._num_prompt_tokens = self._num_cached_tokens = self._num_generated_tokens = 0
@@ -121,7 +121,7 @@ class Scheduler:
         request.id = request_id
         for sample in range(request.n):
             rank = (request.priority, next(self._arrivals))
-            request.unfinished[sample] = Sequence(request, sample, rank, len(request.prompt))
+            request.unfinished[sample] = Sequence(request, sample, rank)
         self._requests[request_id] = request
         self._enqueue(request)
 
@@ -131,7 +131,7 @@ class Scheduler:
 
     def schedule(self) -> Step | None:
         """The next step, or `None` if there are no requests or all wait for a step in flight."""
-        draft = Draft(self.max_num_batched_tokens)
+        draft = Draft(self._batch.rows, self.max_num_batched_tokens)
         self._batch.fill(draft)
         step = draft.finish(self.tables.block_size, self._in_flight)
         if step is not None:
@@ -141,7 +141,7 @@ class Scheduler:
             raise OutOfBlocksError("no request can run: sequences from elsewhere fill the tables")
         return step
 
-    def commit(self, step: Step, tokens: Iterable[int]) -> list[Update]:
+    def commit(self, step: Step, tokens: Iterable[int]) -> Updates:
         """Take the tokens that the oldest step in flight sampled, one per sampling entry.
 
         Tokens are dropped for sequences that finished or were preempted after `step` was scheduled.
@@ -153,7 +153,7 @@ class Scheduler:
             raise InvalidArgumentError(
                 f"tokens has {len(sampled)} entries, but the step samples {step.num_samples}"
             )
-        updates: list[Update] = []
+        updates = Updates()
         self._committing = step, updates
         self._in_flight.popleft()
         for entry in range(step.num_samples, len(step.rows)):
@@ -284,19 +284,30 @@ class Scheduler:
                 self._num_prompt_tokens += admission.num_prompt_tokens
                 self._num_cached_tokens += admission.num_cached_tokens
 
-    def _append_tokens(self, step: Step, tokens: Iterable[int], updates: list[Update]) -> None:
-        block_size = self.tables.block_size
-        for entry, (token_id, epoch) in enumerate(zip(tokens, step._epochs, strict=False)):
-            sequence = epoch.sequence
-            if sequence.epoch is not epoch:
+    def _append_tokens(self, step: Step, tokens: Iterable[int], updates: Updates) -> None:
+        rows = self._batch.rows
+        entries = zip(itertools.count(), tokens, step.rows, step._epochs)
+        for entry, token_id, row, epoch in entries:
+            if rows.epochs[row] is not epoch:
                 continue
-            # Everything before the new token is written now. The new token is not.
-            if sequence.length % block_size == 0 or sequence.length == epoch.num_admitted:
-                self._batch.commit(epoch, sequence.length)
-            reason = sequence.append(token_id)
-            updates.append(Update(sequence.request.id, sequence.sample, token_id, reason, entry))
+            output, reason = rows.outputs[row], None
+            if len(output) < rows.output_limits[row] and token_id not in rows.stop_token_ids[row]:
+                output.append(token_id)
+            else:
+                reason = self._append_with_care(epoch, token_id)
+            updates._fields += rows.request_ids[row], rows.samples[row], token_id, reason, entry
             if reason is not None:
-                self._finish(sequence)
+                self._finish(epoch.sequence)
+
+    def _append_with_care(self, epoch: Epoch, token_id: int) -> str | None:
+        """Append a token that may be the first, follow a full block, or be the last."""
+        sequence, size = epoch.sequence, self.tables.block_size
+        length = sequence.length  # all of these tokens are written now. The new one is not.
+        if length % size == 0 or length == epoch.num_admitted:
+            self._batch.commit(epoch, length)
+        limit = min((length // size + 1) * size, epoch.num_to_compute)
+        self._batch.rows.output_limits[epoch.row] = limit - len(sequence.request.prompt)
+        return sequence.append(token_id)
 
     def _finish(self, sequence: Sequence) -> None:
         request = sequence.request

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import accumulate, chain
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from itertools import accumulate, chain, repeat
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 if TYPE_CHECKING:
     from pagedkv.scheduler.request import Epoch
@@ -53,6 +53,35 @@ class Update(NamedTuple):
     """Why this sample ends with this token, if it does."""
     entry: int
     """Where the token stood among those given to `commit`: its logprobs are in that place."""
+
+
+class Updates(Sequence[Update]):
+    """A read-only list that makes each `Update` when it is asked for.
+
+    Thousands of them alive at once would set off the garbage collector several times a step, and
+    grow old enough to bring on collections of the whole heap.
+    """
+
+    def __init__(self) -> None:
+        self._fields: list[Any] = []  # of one update after another
+
+    def __len__(self) -> int:
+        return len(self._fields) // len(Update._fields)
+
+    def __iter__(self) -> Iterator[Update]:
+        return map(Update, *repeat(iter(self._fields), len(Update._fields)))
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return list(self)[index]
+        start = range(len(self))[index] * len(Update._fields)
+        return Update._make(self._fields[start : start + len(Update._fields)])
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Updates | list) and list(self) == list(other)
+
+    def __repr__(self) -> str:
+        return repr(list(self))
 
 
 @dataclass(frozen=True, eq=False)

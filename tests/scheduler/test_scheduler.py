@@ -1,6 +1,7 @@
 """`Loop.drain` checks every output against the right one, and that every block has returned."""
 
 import dataclasses
+import gc
 import sys
 
 import numpy as np
@@ -353,3 +354,20 @@ def test_a_step_costs_in_proportion_to_the_batch_alone():
     assert lines_in_one_step(num_running=200) <= 10 * base
     assert lines_in_one_step(num_running=20, num_blocks=100_000) == base
     assert lines_in_one_step(num_running=20, num_waiting=2000) == base
+
+
+def test_a_large_step_gives_the_garbage_collector_nothing_to_do():
+    scheduler = Loop(num_blocks=4000, max_num_seqs=1000, max_num_batched_tokens=9999).scheduler
+    for request_id in range(1000):
+        scheduler.add(request_id, [request_id], max_tokens=9)
+    scheduler.commit(scheduler.schedule(), [0] * 1000)
+    before = len(gc.get_objects())
+    step = scheduler.schedule()
+    updates = scheduler.commit(step, range(1000))
+    assert len(gc.get_objects()) - before < 50
+    expected = [(index, 0, index, None, index) for index in range(1000)]
+    assert updates == expected
+    assert (len(updates), updates[-1], updates[3:5]) == (1000, expected[-1], expected[3:5])
+    assert updates[7].token_id == 7
+    with pytest.raises(IndexError):
+        updates[1000]
