@@ -1,6 +1,7 @@
 """Serve a model over HTTP, with OpenAI's API."""
 
 import argparse
+import gc
 import importlib.util
 import os
 import secrets
@@ -68,6 +69,9 @@ def run(arguments: argparse.Namespace) -> int:
                 access_log=arguments.access_log,
             )
             server.stop_on_sigterm()
+            # Or else each full collection walks all of torch and transformers, while streams wait.
+            gc.collect()
+            gc.freeze()
             listener.listen(BACKLOG)
             print(f"pagedkv: serving {name} on {url_of(listener)}", file=sys.stderr, flush=True)
             server.run([listener])

@@ -9,6 +9,9 @@ import pydantic_core
 from pagedkv.engine.sampling import RequestOutputKind, SamplingParams
 from pagedkv.server.errors import Refusal
 
+# In any list or object. Each entry is checked in the event loop, where a million take seconds.
+MAX_ENTRIES = 4096
+
 # Fields that describe the caller, and do not ask for anything.
 IGNORED = {"user", "metadata", "safety_identifier", "prompt_cache_key"}
 
@@ -32,6 +35,14 @@ TURNED_OFF: dict[str, list[Any]] = {
 }
 
 
+def _check_size(name: str, value: Any) -> Any:
+    if isinstance(value, dict | list) and len(value) > MAX_ENTRIES:
+        is_token_ids = isinstance(value, list) and isinstance(value[0], int)
+        if not is_token_ids:  # those are checked in the engine's threads
+            raise ValueError(f"{name[:64]} has more than {MAX_ENTRIES:,} entries")
+    return value
+
+
 class Fields(pydantic.BaseModel):
     """A JSON object in which null means "not given", and an unknown field is refused."""
 
@@ -42,8 +53,9 @@ class Fields(pydantic.BaseModel):
     def _drop_what_asks_for_nothing(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             raise ValueError("must be a JSON object")
+        _check_size("it", fields)
         return {
-            name: value
+            name: _check_size(name, value)
             for name, value in fields.items()
             if value is not None and name not in IGNORED and value not in TURNED_OFF.get(name, ())
         }
