@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from pagedkv.cache.allocator import BlockAllocator
+from pagedkv.cache.sharding import RoundRobinTables
 from pagedkv.cache.tables import BlockTableManager, CacheStats, Extension, Lookup
 from pagedkv.errors import OutOfBlocksError
 
@@ -17,6 +18,7 @@ __all__ = [
     "KVCache",
     "Lookup",
     "OutOfBlocksError",
+    "RoundRobinTables",
 ]
 
 

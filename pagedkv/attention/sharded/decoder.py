@@ -1,0 +1,169 @@
+"""`ShardedDecoder`: attend to this rank's keys, then merge with the other ranks' results."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Protocol
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from pagedkv.attention import checks, dispatch, operators
+from pagedkv.attention.call import Call, Scale, Splitting
+from pagedkv.attention.plan import MAX_BATCH_SIZE, DecodePlan
+from pagedkv.attention.sharded import peers
+from pagedkv.attention.sharded.collective import CollectiveExchange
+from pagedkv.attention.sharded.errors import RankLostError
+from pagedkv.attention.sharded.part import Part, empty_part
+from pagedkv.errors import InvalidArgumentError
+
+MIN_TIMEOUT, MAX_TIMEOUT = 0.001, 86_400  # seconds; torch takes 0 ms to mean no limit
+MAX_ELEMENTS = 2**28  # of a result, so that int32 can index it with padded heads
+
+
+class Exchange(Protocol):
+    """A way to merge all ranks' parts. Either method may raise `RankLostError`."""
+
+    def merge(self, part: Part, out: Tensor, lse: Tensor | None, backend: str | None) -> None: ...
+    def check(self) -> None: ...
+
+
+class ShardedDecoder:
+    """Decode attention over sequences whose keys are spread over the ranks of `group`.
+
+    Every rank makes the same calls in the same order, with the same queries and its own part of
+    each sequence, and gets the result over all keys. `fused=True` exchanges through the current
+    GPU's peer memory in place of a collective; all ranks must then construct it together.
+    `timeout` is how many seconds a rank waits for the others. A decoder serves one stream at a
+    time.
+    """
+
+    def __init__(
+        self,
+        group: "dist.ProcessGroup | None" = None,
+        *,
+        max_batch_size: int,
+        num_heads: int,
+        v_head_dim: int,
+        fused: bool = False,
+        timeout: float = 30.0,
+    ) -> None:
+        self.max_batch_size = checks.integer("max_batch_size", max_batch_size, high=MAX_BATCH_SIZE)
+        self.num_heads = checks.integer("num_heads", num_heads, high=2**16)
+        self.v_head_dim = checks.integer("v_head_dim", v_head_dim, high=2**10)
+        num_elements = self.max_batch_size * self.num_heads * self.v_head_dim
+        checks.integer("max_batch_size * num_heads * v_head_dim", num_elements, high=MAX_ELEMENTS)
+        timeout = checks.number("timeout", timeout, positive=True)
+        if not MIN_TIMEOUT <= timeout <= MAX_TIMEOUT:
+            raise InvalidArgumentError(
+                f"timeout must be from {MIN_TIMEOUT} to {MAX_TIMEOUT:,} seconds, not {timeout}"
+            )
+        group = _resolve_group(group)
+        self._failure: str | None = None
+        self._device = peers.fused_device() if fused else None
+        self._exchange: Exchange
+        if self._device is None:
+            self._exchange = CollectiveExchange(group, timeout)
+        else:
+            self._exchange = self._connect(group, self._device, timeout)
+
+    def __call__(
+        self,
+        q: Tensor,
+        k_cache: Tensor,
+        v_cache: Tensor,
+        block_tables: Tensor | None,
+        seq_lens: Tensor,
+        *,
+        scale: float | None = None,
+        window: None = None,
+        soft_cap: float | None = None,
+        k_scale: Scale = None,
+        v_scale: Scale = None,
+        return_lse: bool = False,
+        out: Tensor | None = None,
+        backend: str | None = None,
+        validate: bool = False,
+        num_splits: int | None = None,
+        plan: DecodePlan | None = None,
+        batch_invariant: bool = False,
+        max_seq_len: int | None = None,
+    ) -> operators.Result:
+        """As `paged_decode`, but the caches, the tables and `seq_lens` are this rank's alone."""
+        if window is not None:
+            raise InvalidArgumentError("window is not supported: a shard has no key positions")
+        if plan is not None and not isinstance(plan, DecodePlan):
+            raise InvalidArgumentError(f"plan must be a DecodePlan, not {type(plan).__name__}")
+        checks.paged(q, k_cache, v_cache, block_tables, seq_lens)
+        checks.shape("seq_lens", seq_lens, q.shape[:1], "to match q")
+        whole = operators._call(
+            q, k_cache, v_cache, block_tables, seq_lens, None, out, return_lse,
+            scale, True, None, soft_cap, k_scale, v_scale,
+        )  # fmt: skip
+        self._require_fit(whole)
+        max_seq_len = checks.optional_integer("max_seq_len", max_seq_len, low=0)
+        splitting = Splitting(
+            checks.optional_integer("num_splits", num_splits, high=checks.MAX_SPLITS),
+            bool(batch_invariant),
+            max_seq_len if plan is None else plan.max_seq_len,
+            None if plan is None else plan._workspace_for(whole),
+        )
+        with self._unless_failed():
+            part = empty_part(whole.out.shape, q.device)
+            local = whole._replace(out=part.out, lse=part.lse)
+            dispatch.attend(local, backend, validate=validate, splitting=splitting)
+            if len(q):
+                self._exchange.merge(part, whole.out, whole.lse, backend)
+        return (whole.out, whole.lse) if return_lse else whole.out
+
+    def check(self) -> None:
+        """Wait for the calls on the current stream. Raise `RankLostError` if any lacked a rank."""
+        with self._unless_failed():
+            self._exchange.check()
+
+    def _connect(
+        self, group: "dist.ProcessGroup", device: torch.device, timeout: float
+    ) -> Exchange:
+        from pagedkv.attention.sharded import fused  # needs Triton
+
+        names = ("max_batch_size", "num_heads", "v_head_dim")
+        sizes = {name: getattr(self, name) for name in names}
+        peers.require_agreement(group, sizes)
+        shape = fused.shape_for(group.size(), **sizes)
+        inboxes = peers.share_zeros(group, fused.inbox_size(shape), device)
+        return fused.FusedExchange(shape, inboxes, group.rank(), timeout)
+
+    def _require_fit(self, call: Call) -> None:
+        batch_size, num_heads, v_head_dim = call.out.shape
+        if batch_size > self.max_batch_size:
+            raise InvalidArgumentError(
+                f"q has {batch_size} rows, but the decoder's max_batch_size is "
+                f"{self.max_batch_size}"
+            )
+        if (num_heads, v_head_dim) != (self.num_heads, self.v_head_dim):
+            raise InvalidArgumentError(
+                f"the decoder is for num_heads {self.num_heads} and v_head_dim {self.v_head_dim}, "
+                f"but the call has {num_heads} and {v_head_dim}"
+            )
+        if self._device not in (None, call.q.device):
+            raise InvalidArgumentError(f"q is on {call.q.device}, but must be on {self._device}")
+
+    @contextlib.contextmanager
+    def _unless_failed(self) -> Iterator[None]:
+        """After a failure the ranks are out of step, and would merge parts of different calls."""
+        if self._failure is not None:
+            raise RankLostError(self._failure)
+        try:
+            yield
+        except RankLostError as error:
+            self._failure = str(error)
+            raise
+
+
+def _resolve_group(group: object) -> "dist.ProcessGroup":
+    if not (dist.is_available() and dist.is_initialized()):
+        raise InvalidArgumentError("call torch.distributed.init_process_group() first")
+    group = dist.group.WORLD if group is None else group
+    if not isinstance(group, dist.ProcessGroup):
+        raise InvalidArgumentError(f"group must be a process group with this rank, not {group!r}")
+    return group
