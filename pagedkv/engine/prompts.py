@@ -13,6 +13,8 @@ from pagedkv.errors import InvalidArgumentError
 PromptType = str | Sequence[int] | Mapping[str, Any]
 
 _KEYS = ("prompt", "prompt_token_ids", "cache_salt")
+CHARACTERS_PER_TOKEN = 16  # far more than in ordinary text, which is thus tokenised only once
+CUT_WORD_TOKENS = 1024  # half a word can have more tokens than all of it, but never so many
 
 
 class Prompt(NamedTuple):
@@ -72,7 +74,20 @@ class PromptReader:
             raise InvalidArgumentError(
                 f"prompt has a lone surrogate at character {error.start}"
             ) from None
+        self._refuse_if_far_too_long(text)
         return self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+
+    def _refuse_if_far_too_long(self, text: str) -> None:
+        """Judge by a beginning, since tokenising takes about a second and 200 MB for each MB."""
+        end = CHARACTERS_PER_TOKEN * self._max_model_len
+        while end < len(text):
+            count = len(self._tokenizer.encode(text[:end], add_special_tokens=False, verbose=False))
+            if count > self._max_model_len + CUT_WORD_TOKENS:
+                raise InvalidArgumentError(
+                    f"prompt has {count:,} tokens in its first {end:,} characters alone: "
+                    f"max_model_len is {self._max_model_len:,}"
+                )
+            end *= 2
 
     def _check_token_ids(self, token_ids: Any) -> list[int]:
         if isinstance(token_ids, np.ndarray | torch.Tensor):
