@@ -1,7 +1,8 @@
 """What a request returns, and the state that builds it from tokens as they come."""
 
+import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from pagedkv.engine.sampling.params import RequestOutputKind, SamplingParams
 from pagedkv.engine.text.detokenizer import Detokenizer, Vocabulary
@@ -45,6 +46,7 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     finished: bool
     num_cached_tokens: int = 0
+    first_token_time: float | None = field(default=None, compare=False)  # by time.monotonic()
 
 
 class RequestState:
@@ -66,6 +68,7 @@ class RequestState:
         self.prompt_token_ids = prompt_token_ids
         self.params = params
         self.num_cached_tokens = 0
+        self._first_token_time: float | None = None
         self._vocabulary = vocabulary if params.detokenize else None
         self._completions = [
             _Completion(index, prompt_token_ids, params, self._vocabulary)
@@ -97,6 +100,8 @@ class RequestState:
         completion = self._completions[index]
         if completion.finish_reason is not None:
             return True
+        if self._first_token_time is None:
+            self._first_token_time = time.monotonic()
         if logprobs is not None:
             self._name_tokens(logprobs)
         completion.append(token_id, finish_reason, logprobs)
@@ -145,6 +150,7 @@ class RequestState:
             outputs,
             finished,
             self.num_cached_tokens,
+            self._first_token_time,
         )
 
     def _name_tokens(self, entry: dict[int, Logprob]) -> None:

@@ -70,7 +70,7 @@ class OutputStream:
                 return None
             earlier = self._unread.get(output.request_id)
             if earlier is not None and self._is_delta:
-                merge_delta(earlier, output)
+                _merge_delta(earlier, output)
             else:
                 self._unread[output.request_id] = output
             self._num_unfinished -= output.finished
@@ -104,7 +104,7 @@ def copy_of(error: EngineStoppedError) -> EngineStoppedError:
     return copy
 
 
-def merge_delta(earlier: RequestOutput, later: RequestOutput) -> None:
+def _merge_delta(earlier: RequestOutput, later: RequestOutput) -> None:
     """Extend `earlier` with the next delta of its request."""
     completions = {completion.index: completion for completion in earlier.outputs}
     for completion in later.outputs:

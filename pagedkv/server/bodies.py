@@ -101,7 +101,8 @@ class Body(Sampling):
         options |= self.model_dump(include=set(Sampling.model_fields), exclude_none=True)
         if self.logit_bias:
             options["logit_bias"] = {_token_id(key): bias for key, bias in self.logit_bias.items()}
-        return SamplingParams(output_kind=RequestOutputKind.DELTA, **options)
+        kind = RequestOutputKind.DELTA if self.stream else RequestOutputKind.FINAL_ONLY
+        return SamplingParams(output_kind=kind, **options)
 
 
 class CompletionBody(Body):

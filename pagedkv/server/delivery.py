@@ -49,13 +49,15 @@ class Delivery(Response):
                 group.cancel_scope.cancel()
 
     async def _whole(self, scope: Scope) -> Response:
+        finals = []
         try:
-            async for delta in self._stream:
-                self._stopwatch.observe(delta)
-                self._reply.collect(delta)
+            async for final in self._stream:
+                self._stopwatch.observe(final)
+                finals.append(final)
         except EngineStoppedError as error:
             return await error_response(Request(scope), error)
-        return Response(pydantic_core.to_json(self._reply.whole()), media_type="application/json")
+        content = pydantic_core.to_json(self._reply.whole(finals))
+        return Response(content, media_type="application/json")
 
     async def _events(self) -> AsyncIterator[bytes]:
         try:

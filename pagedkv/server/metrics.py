@@ -35,7 +35,7 @@ class Metrics(Collector):
             "time_to_first_token_seconds", "From a request's arrival to its first token.", SECONDS
         )
         self.per_token = self._histogram(
-            "request_time_per_output_token_seconds", "A completion's mean gap in tokens.", SECONDS
+            "request_time_per_output_token_seconds", "A request's mean gap between tokens.", SECONDS
         )
         self.latency = self._histogram(
             "e2e_request_latency_seconds", "From a request's arrival to its last token.", SECONDS
@@ -80,24 +80,26 @@ class Stopwatch:
     def __init__(self, metrics: Metrics) -> None:
         self._metrics = metrics
         self._arrival = time.monotonic()
-        self._heard_from: set[str] = set()
-        self._first_token_times: dict[tuple[str, int], float] = {}
-        self._lengths: collections.Counter[tuple[str, int]] = collections.Counter()
+        # For each request, the tokens that each completion has had.
+        self._lengths: dict[str, collections.Counter[int]] = {}
 
-    def observe(self, delta: RequestOutput) -> None:
-        now, metrics = time.monotonic(), self._metrics
-        if delta.request_id not in self._heard_from:
-            self._heard_from.add(delta.request_id)
-            metrics.first_token.observe(now - self._arrival)
-        for completion in delta.outputs:
-            key = delta.request_id, completion.index
-            start = self._first_token_times.setdefault(key, now)
-            self._lengths[key] += len(completion.token_ids)
+    def observe(self, output: RequestOutput) -> None:
+        """`output` is a delta, or a request's only one."""
+        metrics, first_time = self._metrics, output.first_token_time
+        if first_time is None:  # aborted while it waited
+            return
+        if output.request_id not in self._lengths:
+            self._lengths[output.request_id] = collections.Counter()
+            metrics.first_token.observe(first_time - self._arrival)
+        lengths = self._lengths[output.request_id]
+        for completion in output.outputs:
+            lengths[completion.index] += len(completion.token_ids)
             if completion.finish_reason is not None:
                 metrics.count_success(completion.finish_reason)
-                metrics.output_tokens.observe(self._lengths[key])
-                if now > start and self._lengths[key] > 1:
-                    metrics.per_token.observe((now - start) / (self._lengths[key] - 1))
-        if delta.finished:
+                metrics.output_tokens.observe(lengths[completion.index])
+        if output.finished:
+            now = time.monotonic()
             metrics.latency.observe(now - self._arrival)
-            metrics.prompt_tokens.observe(len(delta.prompt_token_ids))
+            metrics.prompt_tokens.observe(len(output.prompt_token_ids))
+            if num_gaps := max(lengths.values()) - 1:
+                metrics.per_token.observe((now - first_time) / num_gaps)

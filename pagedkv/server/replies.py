@@ -1,13 +1,12 @@
-"""Turn the engine's deltas into OpenAI's objects: a chunk for each, or one object for all."""
+"""Turn the engine's outputs into OpenAI's objects: a chunk for each delta, or one for all."""
 
 import abc
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from pagedkv.engine.outputs import CompletionOutput, RequestOutput
-from pagedkv.engine.stream import merge_delta
 from pagedkv.server.bodies import Body, ChatBody, CompletionBody
 from pagedkv.server.logprobs import Spelling, TextLogprobs, chat_logprobs
 
@@ -31,14 +30,8 @@ class Reply(abc.ABC):
         self._begun_choices: set[int] = set()
         self._num_prompt_tokens = self._num_cached_tokens = self._num_completion_tokens = 0
 
-    def collect(self, delta: RequestOutput) -> None:
-        """Keep a delta for `whole`."""
-        first = self._note(delta)
-        if first is not delta:
-            merge_delta(first, delta)
-
-    def whole(self) -> Json:
-        outputs = [self._first_outputs[request_id] for request_id in self.request_ids]
+    def whole(self, finals: Iterable[RequestOutput]) -> Json:
+        outputs = sorted(map(self._note, finals), key=lambda o: self.request_ids[o.request_id])
         choices = [self._choice(output, each) for output in outputs for each in output.outputs]
         return self._head | {
             "object": self.whole_object,

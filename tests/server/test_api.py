@@ -193,9 +193,11 @@ def test_models_and_health(live):
     assert live.fetch("/health")[0] == 200
 
 
-def test_metrics_count_a_request(live):
+@pytest.mark.parametrize("stream", [False, True])
+def test_metrics_count_a_request(live, stream):
     before = live.metrics()
-    live.fetch("/v1/completions", {"prompt": "Hello", "n": 2, "max_tokens": 3, "ignore_eos": True})
+    body = {"prompt": "Hello", "n": 2, "max_tokens": 3, "ignore_eos": True, "stream": stream}
+    live.fetch("/v1/completions", body)
     after = live.metrics()
     for name, growth in {
         "prompt_tokens_total": 5,
@@ -203,9 +205,16 @@ def test_metrics_count_a_request(live):
         "request_prompt_tokens_sum": 5,
         "request_generation_tokens_sum": 6,
         "time_to_first_token_seconds_count": 1,
+        "request_time_per_output_token_seconds_count": 1,
         "e2e_request_latency_seconds_count": 1,
     }.items():
         assert after[name, "toy"] - before[name, "toy"] == growth, name
+    first, gap, whole = (
+        after[f"{name}_seconds_sum", "toy"] - before[f"{name}_seconds_sum", "toy"]
+        for name in ("time_to_first_token", "request_time_per_output_token", "e2e_request_latency")
+    )
+    assert min(first, gap) > 0
+    assert first + 2 * gap == pytest.approx(whole)
     success = ("request_success_total", "length", "toy")
     assert after[success] - before.get(success, 0) == 2
     assert after["kv_cache_usage_perc", "toy"] == after["num_requests_running", "toy"] == 0
