@@ -53,6 +53,19 @@ class Call(NamedTuple):
         return 0 if self.causal else self.lookahead
 
 
+class Stacks(NamedTuple):
+    """The device buffers that say which rows attend to which shared keys together."""
+
+    claims: Tensor  # [claims, record]: keys of a row that another row has too
+    stack_of: Tensor  # [claims]: the stack that serves it, which is named by its first claim
+    first_slots: Tensor  # [claims]: where its partial results go
+    wholes: Tensor  # [names, record]: each stack as one item
+    members: Tensor  # [names, stack size]: its claims
+    num_parts: Tensor  # [names]: into which it is cut
+    items: Tensor  # [workers + names, record]: the key ranges that each worker attends to
+    merges: Tensor  # [rows, record]: the parts of each row that is in a stack
+
+
 class Workspace(NamedTuple):
     """The device buffers of a split-KV call."""
 
@@ -60,6 +73,16 @@ class Workspace(NamedTuple):
     merges: Tensor  # [workers, MERGE_SIZE]: the rows whose parts must be merged
     partial_out: Tensor  # [slots, queries * heads, v_dim]
     partial_lse: Tensor  # [slots, queries * heads], base 2
+    stacks: Stacks | None = None  # if given, `items` leave out the keys that these cover
+
+    @property
+    def buffers(self) -> list[Tensor]:
+        return [*self[:4], *(self.stacks or ())]
+
+    @staticmethod
+    def of(buffers: list[Tensor]) -> "Workspace":
+        items, merges, partial_out, partial_lse, *rest = buffers
+        return Workspace(items, merges, partial_out, partial_lse, Stacks(*rest) if rest else None)
 
 
 class Schedule(NamedTuple):

@@ -25,7 +25,7 @@ def attend(
         [call.q, call.k_cache, call.v_cache],
         [call.block_tables, call.seq_lens, call.query_starts],
         [_as_tensor(call.k_scale, call.q), _as_tensor(call.v_scale, call.q)],
-        call.out, call.lse, list(planned or ()),
+        call.out, call.lse, planned.buffers if planned else [],
         call.scale, call.causal, call.query_offset, call.window, call.lookahead, call.soft_cap,
         call.max_query_len, num_splits, batch_invariant, max_seq_len, backend, validate,
     )  # fmt: skip
@@ -106,7 +106,7 @@ def _attend_op(
         q, k_cache, v_cache, block_tables, seq_lens, query_starts, out, lse, scale, causal,
         query_offset, window, lookahead, soft_cap, scales[0], scales[1], max_query_len,
     )  # fmt: skip
-    planned = Workspace(*workspace) if workspace else None
+    planned = Workspace.of(workspace) if workspace else None
     is_decode = seq_lens is not None and query_starts is None
     splitting = Splitting(num_splits, batch_invariant, max_seq_len, planned) if is_decode else None
     _run_attend(call, splitting, backend, validate)

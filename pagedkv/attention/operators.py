@@ -47,7 +47,7 @@ def paged_decode(
     if plan is not None and plan._replays is not None and not (validate or dispatch.is_traced(q)):
         replays = plan._replays
         options = (scale, window, soft_cap, return_lse, backend, num_splits, batch_invariant)
-        signature = replay.signature(arguments, (*options, max_seq_len, plan._batch_size))
+        signature = replay.signature(arguments, (*options, max_seq_len, plan._scheduled))
         if known := replays.find(signature):
             return _result(*known(arguments))
 

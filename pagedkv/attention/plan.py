@@ -8,6 +8,7 @@ from torch import Tensor
 from pagedkv.attention import backends, checks, dispatch
 from pagedkv.attention.call import Call, Schedule, Workspace
 from pagedkv.attention.replay import Replays
+from pagedkv.attention.sharing import tiles as stack_tiles
 from pagedkv.attention.tiles import HeadShape
 from pagedkv.errors import InvalidArgumentError
 
@@ -20,6 +21,10 @@ class DecodePlan:
     Call `update` whenever the lengths change, then pass the plan to each layer's `paged_decode`.
     Nothing is allocated after construction, so captured graphs stay valid. A plan serves one
     stream at a time.
+
+    With `share_prefixes`, rows whose tables begin with the same blocks read those blocks together.
+    The schedule then depends on the tables too, so each call must have the ones last given to
+    `update`.
     """
 
     def __init__(
@@ -38,14 +43,16 @@ class DecodePlan:
         window: int | None = None,
         share_prefixes: bool = False,
     ) -> None:
-        if share_prefixes:
-            raise InvalidArgumentError("share_prefixes=True is not supported")
+        if not isinstance(share_prefixes, bool):
+            raise InvalidArgumentError(f"share_prefixes must be a bool, not {share_prefixes!r}")
+        self.share_prefixes = share_prefixes
         self.max_batch_size = checks.integer("max_batch_size", max_batch_size, high=MAX_BATCH_SIZE)
         self.max_seq_len = checks.integer("max_seq_len", max_seq_len)
         self.block_size = checks.integer("block_size", block_size)
         self.window = checks.optional_integer("window", window)
         self.device = _resolve_device(device)
         self._shape = _head_shape(num_heads, num_kv_heads, head_dim, v_head_dim, dtype, kv_dtype)
+        self._stack_costs = stack_tiles.pass_cost(self._shape), stack_tiles.min_gain(self._shape)
         self._batch_size: int | None = None
         self._replays = Replays() if self.device.type == "cuda" else None
         self._schedules: list[Schedule] = []  # by rising batch size; only Triton splits
@@ -54,8 +61,9 @@ class DecodePlan:
             from pagedkv.attention.launch import split_kv
 
             self._schedules = split_kv.prepare_plan(
-                self._shape, self.max_batch_size, self.max_seq_len, self.device
-            )
+                self._shape, self.max_batch_size, self.max_seq_len, self.device,
+                share=share_prefixes,
+            )  # fmt: skip
 
     def update(self, block_tables: Tensor | None, seq_lens: Tensor) -> None:
         """Schedule a batch: on the device, in place, and with no sync, so it can be captured."""
@@ -65,13 +73,29 @@ class DecodePlan:
                 f"seq_lens has {seq_lens.shape[0]} rows, but the plan's max_batch_size is "
                 f"{self.max_batch_size}"
             )
-        self._batch_size = seq_lens.shape[0]
+        self._batch_size = batch_size = seq_lens.shape[0]
         for max_batch_size, workspace, row_cost, min_keys in self._schedules:
-            if self._batch_size <= max_batch_size:
-                self._workspace, seq_lens = workspace, checks.unit_stride(seq_lens)
-                write = _schedule_op if dispatch.is_traced(seq_lens) else _schedule
-                write(workspace.items, workspace.merges, seq_lens, self.window, row_cost, min_keys)
-                return
+            if batch_size > max_batch_size:
+                continue
+            seq_lens, traced = checks.unit_stride(seq_lens), dispatch.is_traced(seq_lens)
+            settings = self.window, row_cost, min_keys
+            searchable = 1 < batch_size <= stack_tiles.MAX_ROWS
+            if workspace.stacks and block_tables is not None and searchable:
+                self._workspace = workspace
+                (_schedule_stacks_op if traced else _schedule_stacks)(
+                    workspace.buffers, checks.unit_stride(block_tables), seq_lens, self.block_size,
+                    *settings, *self._stack_costs,
+                )  # fmt: skip
+            else:
+                items, merges, partial_out, partial_lse, _ = workspace
+                self._workspace = Workspace(items, merges, partial_out, partial_lse)
+                (_schedule_op if traced else _schedule)(items, merges, seq_lens, *settings)
+            return
+
+    @property
+    def _scheduled(self) -> tuple[int | None, bool]:
+        """All that a call's launches depend on in the last update: rows, and whether it stacks."""
+        return self._batch_size, self._workspace is not None and self._workspace.stacks is not None
 
     def _workspace_for(self, call: Call) -> Workspace | None:
         """The workspace, if `call` is one that the plan was made and updated for."""
@@ -92,6 +116,8 @@ class DecodePlan:
                 facts for facts in zip(names, planned, given, strict=True) if facts[1] != facts[2]
             )
             raise InvalidArgumentError(f"plan is for {name} {ours}, but the call has {theirs}")
+        if call.block_tables is None and self._scheduled[1]:
+            raise InvalidArgumentError("plan was updated with block_tables, but the call has none")
         return self._workspace
 
 
@@ -136,6 +162,21 @@ def _schedule(
     split_kv.balance(items, merges, seq_lens, None, window, row_cost, min_keys)
 
 
+def _schedule_stacks(
+    workspace: list[Tensor], block_tables: Tensor, seq_lens: Tensor, block_size: int,
+    window: int | None, row_cost: int, min_keys: int, pass_cost: float, min_gain: int,
+) -> None:  # fmt: skip
+    from pagedkv.attention.launch import sharing
+
+    sharing.schedule(
+        Workspace.of(workspace), block_tables, seq_lens, block_size, window, row_cost, min_keys,
+        pass_cost, min_gain,
+    )  # fmt: skip
+
+
+_schedule_stacks_op = torch.library.custom_op(
+    "pagedkv::_schedule_stacks", _schedule_stacks, mutates_args=("workspace",)
+)
 _schedule_op = torch.library.custom_op(
     "pagedkv::_schedule", _schedule, mutates_args=("items", "merges")
 )

@@ -57,7 +57,7 @@ class _Replay:
         self._addresses = [
             (index, _Address()) for index, each in enumerate(tensors) if isinstance(each, Tensor)
         ]
-        stand_ins: dict[int, Any] = {buffer.data_ptr(): buffer.data_ptr() for buffer in kept}
+        stand_ins: dict[int, Any] = {each.data_ptr(): each.data_ptr() for each in kept.buffers}
         stand_ins |= {tensors[index].data_ptr(): address for index, address in self._addresses}
         self._launches = [(run, _substitute(values, stand_ins)) for run, values in launches]
 

@@ -21,7 +21,8 @@ def test_the_workspace_does_not_grow_with_length(device):
     pytest.importorskip("triton")
     batch = make_batch(device, [1])
     short, long = (make_plan(batch, max_seq_len=length)._schedules for length in (2**10, 2**30))
-    assert [x.shape for x in short[-1].workspace] == [x.shape for x in long[-1].workspace]
+    short, long = ([x.shape for x in each[-1].workspace.buffers] for each in (short, long))
+    assert short == long
 
 
 @pytest.mark.gpu

@@ -19,24 +19,42 @@ def reduce_kernel(
     TILE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """The grid is (cuts, programs for each), so a row gets programs in proportion to its parts.
-
-    Few parts take wide tiles and many take tall ones, which keeps every program equally busy.
-    """
+    """The grid is (cuts, programs for each), so a row gets programs in proportion to its parts."""
     release_successor(PDL)
     # The first stage released this kernel only after its own wait, so the schedule is complete.
     merge = load_merge(merges, tl.program_id(0))
     wait_for_predecessor(PDL)
+    team = cut_team(merge, tl.program_id(1), tl.num_programs(1))
+    reduce_row(partials, merge, team, results, L, QUERIES, TILE)
+
+
+@triton.jit
+def cut_team(merge: Merge, index: tl.tensor, per_cut: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The place of a cut's `index`-th program among those of all its row's cuts; their number."""
+    return merge.rank * per_cut + index, (merge.num_parts - 1) * per_cut
+
+
+@triton.jit
+def reduce_row(
+    partials: Partials,
+    merge: Merge,
+    team: tl.tuple,
+    results: Results,
+    L: tl.constexpr,
+    QUERIES: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """Few parts take wide tiles and many take tall ones, which keeps every program equally busy."""
     if merge.num_parts > 64:
-        _reduce_row(partials, merge, results, L, QUERIES, TILE, 128)
+        _reduce_tiles(partials, merge, team, results, L, QUERIES, TILE, 128)
     elif merge.num_parts > 32:
-        _reduce_row(partials, merge, results, L, QUERIES, TILE, 64)
+        _reduce_tiles(partials, merge, team, results, L, QUERIES, TILE, 64)
     elif merge.num_parts > 16:
-        _reduce_row(partials, merge, results, L, QUERIES, TILE, 32)
+        _reduce_tiles(partials, merge, team, results, L, QUERIES, TILE, 32)
     elif merge.num_parts > 4:
-        _reduce_row(partials, merge, results, L, QUERIES, TILE, 16)
+        _reduce_tiles(partials, merge, team, results, L, QUERIES, TILE, 16)
     elif merge.num_parts != NONE:
-        _reduce_row(partials, merge, results, L, QUERIES, TILE, 4)
+        _reduce_tiles(partials, merge, team, results, L, QUERIES, TILE, 4)
 
 
 @triton.jit(do_not_specialize=["num_parts"])
@@ -62,9 +80,10 @@ def merge_kernel(
 
 
 @triton.jit
-def _reduce_row(
+def _reduce_tiles(
     partials: Partials,
     merge: Merge,
+    team: tl.tuple,
     results: Results,
     L: tl.constexpr,
     QUERIES: tl.constexpr,
@@ -76,8 +95,7 @@ def _reduce_row(
     TILES_PER_HEAD: tl.constexpr = L.v_tile // DIMS
     SLOT: tl.constexpr = QUERIES * L.num_heads
     num_tiles = merge.num_queries * L.num_heads * TILES_PER_HEAD
-    team_size = (merge.num_parts - 1) * tl.num_programs(1)
-    for tile in range(merge.rank * tl.num_programs(1) + tl.program_id(1), num_tiles, team_size):
+    for tile in range(team[0], num_tiles, team[1]):
         pair = tile // TILES_PER_HEAD  # query * num_heads + head
         dims = (tile - pair * TILES_PER_HEAD) * DIMS + tl.arange(0, DIMS)
         index = merge.first_slot.to(tl.int64) * SLOT + pair

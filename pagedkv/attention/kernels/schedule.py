@@ -40,6 +40,25 @@ class Merge(NamedTuple):
     num_queries: Any
 
 
+class Share(NamedTuple):
+    """This worker's stretch of the line on which the costs of all rows lie end to end."""
+
+    size: Any  # of every worker's
+    low: Any
+    high: Any
+
+
+class Spread(NamedTuple):
+    """Each row's stretch of that line, and the workers whose shares it meets."""
+
+    active: Any
+    low: Any
+    high: Any
+    following: Any  # the index of the item that begins with the next row
+    first_worker: Any
+    num_parts: Any
+
+
 @triton.jit
 def load_item(items: tl.tensor, index: tl.tensor) -> Item:
     at, valid = items + index * RECORD_SIZE, index != NONE
@@ -80,63 +99,25 @@ def balance_kernel(
 ) -> None:
     """Give each worker an equal share of the cost: a row's keys, plus `row_cost` to start it.
 
-    Each program writes the records of one worker.
+    Each program writes the records of one worker. The lengths are the same in every layer, so it
+    works on them while the kernel before is still running, and starts over if that changed any.
     """
     release_successor(PDL)
+    rows = tl.arange(0, CHUNK)
+    active, guess = read_rows(seq_lens, query_starts, rows, batch_size, window, MAX_QUERIES, PDL)
+    share = _divide(guess.end - guess.start, active, row_cost, min_keys)
+    spread = spread_rows(guess, active, share, 0, tl.num_programs(0), row_cost)
     wait_for_predecessor(PDL)
-    worker, num_workers = tl.program_id(0), tl.num_programs(0)
-
-    keys_by_lane = tl.zeros([CHUNK], tl.int64)
-    rows_by_lane = tl.zeros([CHUNK], tl.int32)
-    for first in range(0, batch_size, CHUNK):
-        rows = first + tl.arange(0, CHUNK)
-        active, whole = _read_rows(seq_lens, query_starts, rows, batch_size, window, MAX_QUERIES)
-        keys_by_lane += whole.end - whole.start
-        rows_by_lane += active.to(tl.int32)
-    total_keys, total_rows = tl.sum(keys_by_lane), tl.sum(rows_by_lane)
-    total_cost = total_keys + total_rows.to(tl.int64) * row_cost
-    num_busy = tl.minimum(tl.maximum(total_keys // min_keys, total_rows), num_workers)
-    share = tl.maximum(tl.cdiv(total_cost, tl.maximum(num_busy, 1)), 1)
-    low, high = worker * share, tl.minimum((worker + 1) * share, total_cost)
-
-    if low >= high:
-        tl.store(items + worker * RECORD_SIZE, NONE)
-        tl.store(merges + worker * RECORD_SIZE, NONE)
-    cost_before = tl.zeros([], tl.int64)
-    rows_before = num_workers  # items that begin with their row follow the workers' first ones
-    for first in range(0, batch_size, CHUNK):
-        rows = first + tl.arange(0, CHUNK)
-        active, whole = _read_rows(seq_lens, query_starts, rows, batch_size, window, MAX_QUERIES)
-        num_keys = (whole.end - whole.start).to(tl.int64)
-        cost = tl.where(active, num_keys + row_cost, 0)
-        row_high = cost_before + tl.cumsum(cost)
-        row_low = row_high - cost
-        following = rows_before + tl.cumsum(active.to(tl.int32))
-        ours = active & (row_low < high) & (row_high > low)
-
-        first_worker = row_low // share
-        num_parts = (row_high - 1) // share - first_worker + 1
-        item = Item(
-            rows,
-            whole.start + _keys_before(low - row_low, cost, num_keys),
-            whole.start + _keys_before(high - row_low, cost, num_keys),
-            # The next split row starts no earlier than this one's last worker, so none overlap.
-            tl.where(num_parts > 1, first_worker + worker, NONE),
-            tl.where(row_high < high, following, NONE),
-            whole.first_token,
-            whole.num_queries,
-            whole.seq_len,
-        )
-        _store(items, tl.where(row_low <= low, worker, following - 1), item, ours)
-        merge = Merge(
-            tl.where(row_high > high, num_parts, NONE),
-            2 * first_worker,
-            worker - first_worker,
-            whole.first_token,
-            whole.num_queries,
-        )
-        _store(merges, worker + tl.zeros_like(rows), merge, ours & (row_high >= high))
-        cost_before, rows_before = tl.max(row_high), tl.max(following)
+    _, whole = read_rows(seq_lens, query_starts, rows, batch_size, window, MAX_QUERIES)
+    changes = (whole.seq_len ^ guess.seq_len) | (whole.num_queries ^ guess.num_queries)
+    if (tl.max(changes.to(tl.uint32)) == 0) & (batch_size <= CHUNK):
+        _mark_if_idle(items, merges, share)
+        _store_rows(items, merges, whole, spread, share)
+    else:
+        _balance_in_chunks(
+            items, merges, seq_lens, query_starts, batch_size, window, row_cost, min_keys,
+            MAX_QUERIES, CHUNK,
+        )  # fmt: skip
 
 
 @triton.jit(
@@ -159,42 +140,47 @@ def cut_evenly_kernel(
     release_successor(PDL)
     workers = tl.program_id(0) * CHUNK + tl.arange(0, CHUNK)
     rows, part = workers // max_parts, workers % max_parts
-    active, whole = _read_rows(seq_lens, None, rows, batch_size, window, 1)
+    active, whole = read_rows(seq_lens, None, rows, batch_size, window, 1)
     num_keys = (whole.end - whole.start).to(tl.int64)
     num_parts = tl.maximum(tl.minimum(num_keys // min_keys, max_parts), 1)
     item = Item(
         tl.where(part < num_parts, rows, NONE),
-        whole.start + _keys_before(part, num_parts, num_keys),
-        whole.start + _keys_before(part + 1, num_parts, num_keys),
+        whole.start + _keys_before(part, num_parts, num_keys, GRAIN),
+        whole.start + _keys_before(part + 1, num_parts, num_keys, GRAIN),
         tl.where(num_parts > 1, workers, NONE),
         tl.full([CHUNK], NONE, tl.int32),
         whole.first_token,
         whole.num_queries,
         whole.seq_len,
     )
-    _store(items, workers, item, active)
+    store_records(items, workers, item, active)
     is_cut = part + 1 < num_parts
     merge = Merge(tl.where(is_cut, num_parts, NONE), workers - part, part, rows, whole.num_queries)
-    _store(merges, workers, merge, active)
+    store_records(merges, workers, merge, active)
 
 
 @triton.jit
-def _read_rows(
+def read_rows(
     seq_lens: tl.tensor,
     query_starts: tl.tensor,
     rows: tl.tensor,
     batch_size: tl.tensor,
     window: tl.tensor,
     MAX_QUERIES: tl.constexpr,
+    EARLY: tl.constexpr = False,
 ) -> tuple[tl.tensor, Item]:
-    """Which rows are for the split-KV kernel, and each as one item; the others have no keys."""
+    """Which rows are for the split-KV kernel, and each as one item; the others have no keys.
+
+    What is read EARLY may be stale, so it is kept out of L1, where a later read would find it.
+    """
     active = rows < batch_size
-    seq_len = tl.load(seq_lens + rows, mask=active, other=0).to(tl.int32)
+    seq_len = tl.load(seq_lens + rows, mask=active, other=0, volatile=EARLY).to(tl.int32)
     if query_starts is None:
         first_token, num_queries = rows, tl.full(rows.shape, 1, tl.int32)
     else:
-        first_token = tl.load(query_starts + rows, mask=active, other=0).to(tl.int32)
-        end_token = tl.load(query_starts + rows + 1, mask=active, other=0).to(tl.int32)
+        starts = query_starts + rows
+        first_token = tl.load(starts, mask=active, other=0, volatile=EARLY).to(tl.int32)
+        end_token = tl.load(starts + 1, mask=active, other=0, volatile=EARLY).to(tl.int32)
         num_queries = end_token - first_token
         active = (num_queries > 0) & (num_queries <= MAX_QUERIES)
     end = tl.where(active, tl.maximum(seq_len, 0), 0)
@@ -205,13 +191,156 @@ def _read_rows(
 
 
 @triton.jit
-def _keys_before(cut: tl.tensor, whole: tl.tensor, num_keys: tl.tensor) -> tl.tensor:
-    """The keys in the first `cut` / `whole` of a row."""
-    grains = tl.maximum(cut, 0) * tl.cdiv(num_keys, GRAIN) // tl.maximum(whole, 1)
-    return tl.where(cut >= whole, num_keys, grains * GRAIN)
+def take_share(
+    items: tl.tensor,
+    merges: tl.tensor,
+    keys: tl.tensor,
+    rows: tl.tensor,
+    row_cost: tl.tensor,
+    min_keys: tl.tensor,
+) -> Share:
+    """A share of the sums of `keys` and `rows`. If it is empty, the worker's records say so."""
+    share = _divide(keys, rows, row_cost, min_keys)
+    _mark_if_idle(items, merges, share)
+    return share
 
 
 @triton.jit
-def _store(records: tl.tensor, index: tl.tensor, record: Item, valid: tl.tensor) -> None:
+def spread_rows(
+    whole: Item,
+    active: tl.tensor,
+    share: Share,
+    cost_before: tl.tensor,
+    items_before: tl.tensor,
+    row_cost: tl.tensor,
+) -> Spread:
+    cost = tl.where(active, (whole.end - whole.start).to(tl.int64) + row_cost, 0)
+    high = cost_before + tl.cumsum(cost)
+    low = high - cost
+    following = items_before + tl.cumsum(active.to(tl.int32))
+    first_worker = low // share.size
+    num_parts = (high - 1) // share.size - first_worker + 1
+    return Spread(active, low, high, following, first_worker, num_parts)
+
+
+@triton.jit
+def store_items(
+    items: tl.tensor,
+    whole: Item,
+    spread: Spread,
+    share: Share,
+    first_slot: tl.tensor,
+    KEYS: tl.constexpr,
+) -> None:
+    """This worker's part of each row, cut at multiples of KEYS. `first_slot` may hold NONE."""
+    worker = tl.program_id(0)
+    cost, num_keys = spread.high - spread.low, (whole.end - whole.start).to(tl.int64)
+    item = Item(
+        whole.row,
+        whole.start + _keys_before(share.low - spread.low, cost, num_keys, KEYS),
+        whole.start + _keys_before(share.high - spread.low, cost, num_keys, KEYS),
+        tl.where(first_slot == NONE, NONE, first_slot + worker - spread.first_worker),
+        tl.where(spread.high < share.high, spread.following, NONE),
+        whole.first_token,
+        whole.num_queries,
+        whole.seq_len,
+    )
+    index = tl.where(spread.low <= share.low, worker, spread.following - 1)
+    store_records(items, index, item, _meets(spread, share))
+
+
+@triton.jit
+def store_cut(
+    merges: tl.tensor, whole: Item, spread: Spread, share: Share, first_slot: tl.tensor
+) -> None:
+    """The record of the cut that ends this worker's share. A `first_slot` of NONE has no merge."""
+    worker = tl.program_id(0)
+    merge = Merge(
+        tl.where((spread.high > share.high) & (first_slot != NONE), spread.num_parts, NONE),
+        first_slot,
+        worker - spread.first_worker,
+        whole.first_token,
+        whole.num_queries,
+    )
+    is_last = _meets(spread, share) & (spread.high >= share.high)
+    store_records(merges, worker + tl.zeros_like(whole.row), merge, is_last)
+
+
+@triton.jit
+def _balance_in_chunks(
+    items: tl.tensor,
+    merges: tl.tensor,
+    seq_lens: tl.tensor,
+    query_starts: tl.tensor,
+    batch_size: tl.tensor,
+    window: tl.tensor,
+    row_cost: tl.tensor,
+    min_keys: tl.tensor,
+    MAX_QUERIES: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> None:
+    keys_by_lane = tl.zeros([CHUNK], tl.int64)
+    rows_by_lane = tl.zeros([CHUNK], tl.int32)
+    for first in range(0, batch_size, CHUNK):
+        rows = first + tl.arange(0, CHUNK)
+        active, whole = read_rows(seq_lens, query_starts, rows, batch_size, window, MAX_QUERIES)
+        keys_by_lane += whole.end - whole.start
+        rows_by_lane += active.to(tl.int32)
+    share = take_share(items, merges, keys_by_lane, rows_by_lane, row_cost, min_keys)
+
+    cost_before = tl.zeros([], tl.int64)
+    items_before = tl.num_programs(0)  # those that begin with their row follow the workers' first
+    for first in range(0, batch_size, CHUNK):
+        rows = first + tl.arange(0, CHUNK)
+        active, whole = read_rows(seq_lens, query_starts, rows, batch_size, window, MAX_QUERIES)
+        spread = spread_rows(whole, active, share, cost_before, items_before, row_cost)
+        _store_rows(items, merges, whole, spread, share)
+        cost_before, items_before = tl.max(spread.high), tl.max(spread.following)
+
+
+@triton.jit
+def _divide(keys: tl.tensor, rows: tl.tensor, row_cost: tl.tensor, min_keys: tl.tensor) -> Share:
+    worker, num_workers = tl.program_id(0), tl.num_programs(0)
+    total_keys, total_rows = tl.sum(keys.to(tl.int64)), tl.sum(rows.to(tl.int32))
+    total_cost = total_keys + total_rows.to(tl.int64) * row_cost
+    num_busy = tl.minimum(tl.maximum(total_keys // min_keys, total_rows), num_workers)
+    size = tl.maximum(tl.cdiv(total_cost, tl.maximum(num_busy, 1)), 1)
+    return Share(size, worker * size, tl.minimum((worker + 1) * size, total_cost))
+
+
+@triton.jit
+def _mark_if_idle(items: tl.tensor, merges: tl.tensor, share: Share) -> None:
+    if share.low >= share.high:
+        tl.store(items + tl.program_id(0) * RECORD_SIZE, NONE)
+        if merges is not None:
+            tl.store(merges + tl.program_id(0) * RECORD_SIZE, NONE)
+
+
+@triton.jit
+def _store_rows(
+    items: tl.tensor, merges: tl.tensor, whole: Item, spread: Spread, share: Share
+) -> None:
+    # The next split row starts no earlier than this one's last worker, so no slots overlap.
+    first_slot = tl.where(spread.num_parts > 1, 2 * spread.first_worker, NONE)
+    store_items(items, whole, spread, share, first_slot, GRAIN)
+    store_cut(merges, whole, spread, share, first_slot)
+
+
+@triton.jit
+def _meets(spread: Spread, share: Share) -> tl.tensor:
+    return spread.active & (spread.low < share.high) & (spread.high > share.low)
+
+
+@triton.jit
+def _keys_before(
+    cut: tl.tensor, whole: tl.tensor, num_keys: tl.tensor, KEYS: tl.constexpr
+) -> tl.tensor:
+    """The keys in the first `cut` / `whole` of a row: a multiple of KEYS, or all."""
+    grains = tl.maximum(cut, 0) * tl.cdiv(num_keys, KEYS) // tl.maximum(whole, 1)
+    return tl.where(cut >= whole, num_keys, grains * KEYS)
+
+
+@triton.jit
+def store_records(records: tl.tensor, index: tl.tensor, record: Item, valid: tl.tensor) -> None:
     for field in tl.static_range(len(record)):
         tl.store(records + index * RECORD_SIZE + field, record[field].to(tl.int32), mask=valid)

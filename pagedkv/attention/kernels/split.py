@@ -80,12 +80,12 @@ def split_kernel(
             softmax.store_result(results, (0, token, head), valid, result, L)
         else:
             index = (item.slot.to(tl.int64) * QUERIES + query) * L.num_heads + head
-            _store_partial(partials, index, valid, result, L)
+            store_partial(partials, index, valid, result, L)
         item = following
 
 
 @triton.jit
-def _store_partial(
+def store_partial(
     partials: Partials,
     index: tl.tensor,
     valid: tl.tensor,
@@ -95,3 +95,6 @@ def _store_partial(
     dims = tl.arange(0, L.v_tile)[None, :]
     tl.store(partials.out + index[:, None] * L.v_tile + dims, result[0], mask=valid[:, None])
     tl.store(partials.lse + index, result[1], mask=valid)
+
+
+_store_partial = store_partial  # TODO: remove once sampled/kernels/flash.py uses the new name

@@ -16,13 +16,13 @@ from pagedkv.attention.kernels.reduce import reduce_kernel
 from pagedkv.attention.kernels.schedule import RECORD_SIZE, balance_kernel, cut_evenly_kernel
 from pagedkv.attention.kernels.split import split_kernel
 from pagedkv.attention.kernels.views import MAX_PACK, Partials
-from pagedkv.attention.launch import arguments
+from pagedkv.attention.launch import arguments, sharing
 from pagedkv.attention.runtime import Hardware
 from pagedkv.attention.tiles import SHORT_QUERIES, DecodeTiles, HeadShape, padded
 
 INVARIANT_MAX_SPLITS = 32
 INVARIANT_MIN_KEYS = 512
-SCHEDULE_CHUNK = 256
+SCHEDULE_CHUNK = 512
 
 
 class _Setup(NamedTuple):
@@ -54,10 +54,12 @@ def decode(call: Call, splitting: Splitting) -> None:
         max_seq_len = max_seq_len or call.capacity
         chosen = tiles.decode_tiles(card, shape, call.batch_size, max_seq_len)
     setup = _setup(card, shape, chosen, 1)
+    # A tuned number of splits was not measured with stacks.
+    tuned_splits = None if workspace and workspace.stacks else chosen.num_splits
     if batch_invariant and num_splits is None:
         most = min(INVARIANT_MAX_SPLITS, setup.workers, call.capacity // INVARIANT_MIN_KEYS)
         workspace = _cut_evenly(call, setup, max(most, 1), INVARIANT_MIN_KEYS)
-    elif num_splits := num_splits or chosen.num_splits:
+    elif num_splits := num_splits or tuned_splits:
         workspace = _cut_evenly(call, setup, num_splits, 1)
     elif workspace is None:
         workspace = _balance_call(call, setup)
@@ -72,10 +74,11 @@ def short_rows(call: Call) -> None:
 
 
 def prepare_plan(
-    shape: HeadShape, max_batch_size: int, max_seq_len: int, device: torch.device
+    shape: HeadShape, max_batch_size: int, max_seq_len: int, device: torch.device, *, share: bool
 ) -> list[Schedule]:
     """A workspace for each range of batch sizes that is scheduled alike."""
     card = runtime.hardware(device)
+    stacks = sharing.allocate(card, shape, max_batch_size, device) if share else None
 
     def setup_for(batch_size: int) -> _Setup:
         return _setup(card, shape, tiles.decode_tiles(card, shape, batch_size, max_seq_len), 1)
@@ -84,7 +87,8 @@ def prepare_plan(
     schedules = []
     for setup, alike in itertools.groupby(sizes, setup_for):
         largest = max(alike)
-        workspace = _balanced_workspace(setup, largest, device)
+        more_slots = sharing.count_slots(stacks, largest) if stacks else 0
+        workspace = _balanced_workspace(setup, largest, device, more_slots)._replace(stacks=stacks)
         # Calls that are replayed before the first update then find no work, rather than garbage.
         workspace.items.fill_(-1)
         workspace.merges.fill_(-1)
@@ -148,9 +152,12 @@ def _cut_evenly(call: Call, setup: _Setup, max_parts: int, min_keys: int) -> Wor
     return workspace
 
 
-def _balanced_workspace(setup: _Setup, batch_size: int, device: torch.device) -> Workspace:
+def _balanced_workspace(
+    setup: _Setup, batch_size: int, device: torch.device, more_slots: int = 0
+) -> Workspace:
     """Only a worker's first and last item can be part of a split row, hence two slots each."""
-    return _allocate(setup, setup.workers, setup.workers + batch_size, 2 * setup.workers, device)
+    slots = 2 * setup.workers + more_slots
+    return _allocate(setup, setup.workers, setup.workers + batch_size, slots, device)
 
 
 def _allocate(
@@ -172,6 +179,8 @@ def _attend(call: Call, setup: _Setup, workspace: Workspace, *, may_split: bool)
     can_pack = queries == 1 and shape.num_kv_heads % 2 == 0 and 2 * shape.group_size <= rows
     results = arguments.results(call)
     partials = Partials(workspace.partial_out, workspace.partial_lse)
+    if workspace.stacks:
+        sharing.attend(call, workspace, workspace.stacks)
     if mla.supports(call):
         mla.run(call, workspace)
     else:
@@ -184,10 +193,13 @@ def _attend(call: Call, setup: _Setup, workspace: Workspace, *, may_split: bool)
             L=layout, QUERIES=queries, PREFETCH=chosen.prefetch, PDL=card.has_pdl,
             num_warps=chosen.warps, num_stages=arguments.stages(chosen.stages, call),
         )  # fmt: skip
-    if may_split and workers > 1:
-        per_cut = card.num_sms * chosen.reduce_programs_per_sm // (workers - 1)
+    per_cut = card.num_sms * chosen.reduce_programs_per_sm // max(workers - 1, 1)
+    per_cut = max(1, min(per_cut, queries * shape.num_heads))
+    if workspace.stacks:
+        sharing.reduce(call, workspace, workspace.stacks, layout, chosen, per_cut)
+    elif may_split and workers > 1:
         runtime.launch(
-            reduce_kernel, (workers - 1, max(1, min(per_cut, queries * shape.num_heads))), device,
+            reduce_kernel, (workers - 1, per_cut), device,
             partials, workspace.merges, results,
             L=layout, QUERIES=queries, TILE=chosen.reduce_tile, PDL=card.has_pdl,
             num_warps=chosen.reduce_warps, num_stages=1,

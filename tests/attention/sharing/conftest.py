@@ -1,0 +1,13 @@
+import pytest
+
+pytest.importorskip("triton")
+
+from pagedkv.attention.sharing import tiles
+
+
+@pytest.fixture
+def eager_to_stack(monkeypatch):
+    """Costs at which the smallest batch is worth stacking."""
+    monkeypatch.setattr(tiles, "MIN_GAIN_BYTES", 0)
+    monkeypatch.setattr(tiles, "STACK_COST", 1)
+    monkeypatch.setattr(tiles, "pass_cost", lambda shape: 1.25)
