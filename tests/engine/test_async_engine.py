@@ -299,3 +299,26 @@ def test_shutdown_returns_the_gpu_memory():
     asyncio.run(collect(engine.generate("Hello", SHORT)))
     engine.shutdown()
     assert torch.cuda.memory_allocated() - before < 2**27  # torch keeps cuBLAS's workspaces
+
+
+@pytest.mark.gpu
+def test_an_engine_is_built_and_shut_down_while_another_steps(engine, llm):
+    """The newcomer captures its graphs and empties torch's cache under the other's feet."""
+    params = SamplingParams(max_tokens=24, seed=1, logprobs=1, ignore_eos=True)
+    [expected] = llm.generate("Hello", params, use_tqdm=False)
+
+    def visit():
+        second = AsyncLLMEngine("toy", **SMALL)
+        try:
+            return asyncio.run(collect(second.generate("Hello", params)))[-1]
+        finally:
+            second.shutdown()
+
+    async def main():
+        visitor, outputs = asyncio.create_task(asyncio.to_thread(visit)), []
+        while not visitor.done():
+            outputs.append((await collect(engine.generate("Hello", params)))[-1])
+        return [*outputs, await visitor]
+
+    for output in asyncio.run(main()):
+        assert tokens_of(output) == tokens_of(expected)

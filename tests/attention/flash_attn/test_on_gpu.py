@@ -9,7 +9,7 @@ from pagedkv.attention.flash_attn import (
     flash_attn_varlen_func,
     flash_attn_with_kvcache,
 )
-from tests.attention.flash_attn.definition import angles, assert_same, random
+from tests.attention.flash_attn.definition import angles, assert_same, random, rotate
 from tests.attention.reference import make_batch
 
 pytestmark = pytest.mark.gpu
@@ -44,14 +44,17 @@ def test_appending_with_rotary_agrees_with_fa3(fa3, device, length, interleaved)
         batch.q.unflatten(0, (4, length)), *ours, k, v, cos, sin, old_lens, block_table=tables,
         causal=True, rotary_interleaved=interleaved, return_softmax_lse=True,
     )  # fmt: skip
-    # vLLM has no Python function that appends, but its operator does.
-    expected = torch.ops._vllm_fa3_C.fwd(
-        batch.q, *theirs, k.flatten(0, 1), v.flatten(0, 1), None, None, starts, None, starts, None,
-        old_lens, length, max(SEQ_LENS), tables.clamp(0, len(ours[0]) - 1), None, None, cos, sin,
-        None, None, None, None, 128**-0.5, True, -1, -1, 0.0, interleaved, None, 1, None, 0, None,
-        1, 0, None,
+    # vLLM builds FlashAttention-3 without appending, so it is given what the definition makes.
+    rows = torch.arange(4, device=device).repeat_interleave(length)
+    positions = old_lens[rows] + torch.arange(length, device=device).repeat(4)
+    q, k = (rotate(x, positions, cos, sin, interleaved) for x in (batch.q, k.flatten(0, 1)))
+    places = tables[rows, positions // 16], positions % 16
+    theirs[0][places], theirs[1][places] = k, v.flatten(0, 1)
+    expected = fa3.flash_attn_varlen_func(
+        q, *theirs, length, starts, max(SEQ_LENS), seqused_k=batch.seq_lens, causal=True,
+        block_table=tables.clamp(0, len(ours[0]) - 1), return_softmax_lse=True, fa_version=3,
     )  # fmt: skip
-    assert_same((out.flatten(0, 1), lse.transpose(0, 1).flatten(1).contiguous()), expected[:2])
+    assert_same((out.flatten(0, 1), lse.transpose(0, 1).flatten(1).contiguous()), expected)
     torch.testing.assert_close(ours, theirs)
 
 
