@@ -9,6 +9,7 @@ __all__ = [
     "OutOfBlocksError",
     "PagedKVError",
     "QueueFullError",
+    "RankLostError",
 ]
 
 
@@ -30,6 +31,10 @@ class EngineStoppedError(PagedKVError):
 
 class QueueFullError(PagedKVError):
     """The engine has too many unfinished requests. Nothing was queued; try again later."""
+
+
+class RankLostError(PagedKVError):
+    """A rank of a sharded call did not deliver its part. The decoder takes no more work."""
 
 
 class InvariantError(PagedKVError):

@@ -8,8 +8,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pagedkv.attention.operators import merge_states
-from pagedkv.attention.sharded.errors import RankLostError
 from pagedkv.attention.sharded.part import Part, unpack
+from pagedkv.errors import RankLostError
 
 POLL_SECONDS = 1e-4
 

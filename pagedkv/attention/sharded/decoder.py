@@ -13,9 +13,8 @@ from pagedkv.attention.call import Call, Scale, Splitting
 from pagedkv.attention.plan import MAX_BATCH_SIZE, DecodePlan
 from pagedkv.attention.sharded import peers
 from pagedkv.attention.sharded.collective import CollectiveExchange
-from pagedkv.attention.sharded.errors import RankLostError
 from pagedkv.attention.sharded.part import Part, empty_part
-from pagedkv.errors import InvalidArgumentError
+from pagedkv.errors import InvalidArgumentError, RankLostError
 
 MIN_TIMEOUT, MAX_TIMEOUT = 0.001, 86_400  # seconds; torch takes 0 ms to mean no limit
 MAX_ELEMENTS = 2**28  # of a result, so that int32 can index it with padded heads
