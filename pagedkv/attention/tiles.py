@@ -121,6 +121,8 @@ def decode_rule(
         pack=4 if batch_size > 128 else 2,
         prefetch=max(32, 2 * keys),
     )
+    if shape.reuses_keys:  # one KV head is cut into many parts, which makes the reduce's tiles tall
+        chosen = chosen._replace(reduce_tile=2048, reduce_warps=4, reduce_programs_per_sm=4)
     return _refine_for_hopper(chosen, shape, rows) if card.capability == 90 else chosen
 
 

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from pagedkv.attention import fmha, paged_decode, paged_prefill, write_kv
+from pagedkv.attention import fmha, paged_decode, paged_prefill, runtime, write_kv
 from tests.attention.reference import assert_close, attention, make_batch, make_plan
 
 pytestmark = pytest.mark.gpu
@@ -114,3 +114,25 @@ def test_dense_float32_is_not_tf32(device):
 def test_tensors_on_a_gpu_that_is_not_the_current_one():
     batch = make_batch("cuda:1", [300, 40], **LLAMA)
     assert_close(paged_decode(*batch.decode, return_lse=True), batch.expected())
+
+
+@pytest.mark.parametrize("planned", [False, True])
+def test_lengths_that_the_kernel_before_is_still_writing(device, planned):
+    from tests.attention.late_write import late_write_kernel
+
+    batch = make_batch(device, [900, 0, 17, 500], **LLAMA)
+    plan, seq_lens = make_plan(batch) if planned else None, batch.seq_lens.clone()
+    has_pdl = runtime.hardware(device).has_pdl
+
+    def step():
+        batch.seq_lens.fill_(2**31 - 1)
+        late_write_kernel[(1,)](seq_lens, batch.seq_lens, 200, SIZE=4, PDL=has_pdl)
+        if planned:
+            plan.update(batch.block_tables, batch.seq_lens)
+        return paged_decode(*batch.decode, return_lse=True, plan=plan)
+
+    step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = step()
+    graph.replay()
+    assert_close(result, batch.expected())
