@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from pagedkv.errors import PagedKVError, QueueFullError
 
 if TYPE_CHECKING:
+    from pagedkv.attention.sampled import SampledAttention
     from pagedkv.engine.async_engine import AsyncLLMEngine
     from pagedkv.engine.llm import LLM
     from pagedkv.engine.llm_engine import LLMEngine
@@ -23,6 +24,7 @@ __all__ = [
     "QueueFullError",
     "RequestOutput",
     "RequestOutputKind",
+    "SampledAttention",
     "SamplingParams",
 ]
 
@@ -34,6 +36,7 @@ _MODULES = {
     "LLMEngine": "pagedkv.engine.llm_engine",
     "RequestOutput": "pagedkv.engine.outputs",
     "RequestOutputKind": "pagedkv.engine.sampling",
+    "SampledAttention": "pagedkv.attention.sampled",
     "SamplingParams": "pagedkv.engine.sampling",
 }
 

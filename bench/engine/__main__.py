@@ -1,4 +1,4 @@
-"""Run the whole-engine cases, and write the results as JSON. docs/engine.md gives the method.
+"""Run the whole-engine cases, and write the results as JSON. See docs/engine-benchmarks.md.
 
 python -m bench.engine
 python -m bench.engine --models Qwen3-0.6B --engines pagedkv --cases batch
@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from bench.engine import models
+from bench.engine.report import FORMAT
 from bench.engine.runs import CASES, ENGINES
 
-FORMAT_VERSION = 1
 RESULTS = Path(__file__).parents[1] / "results"
 
 
@@ -48,18 +48,19 @@ def _default_output(runs: list[dict[str, Any]]) -> Path:
 def main() -> None:
     args = parse_arguments()
     runs: list[dict[str, Any]] = []
+    record = {"format": FORMAT, "options": args.options, "scale": args.scale, "runs": runs}
     for engine in args.engines:
-        for name in args.models:
-            # A process for each run, so that start-up is timed from nothing and memory returns.
-            process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-            with tempfile.TemporaryDirectory() as folder, process:
-                models.write_folder(name, Path(folder))
-                job = process.submit(ENGINES[engine], name, Path(folder), args, time.time())
-                runs.append({"engine": engine, "model": name, **_rounded(job.result())})
-            print(json.dumps(runs[-1]), flush=True)
-            settings = {"format": FORMAT_VERSION, "options": args.options, "scale": args.scale}
-            output = args.output or _default_output(runs)
-            output.write_text(json.dumps(settings | {"runs": runs}, indent=1) + "\n")
+        # A process for each engine, so that start-up is timed from nothing.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            for index, name in enumerate(args.models):
+                with tempfile.TemporaryDirectory() as folder:
+                    models.write_folder(name, Path(folder))
+                    born = None if index else time.time()
+                    job = process.submit(ENGINES[engine], name, Path(folder), args, born)
+                    runs.append({"engine": engine, "model": name, **_rounded(job.result())})
+                print(json.dumps(runs[-1]), flush=True)
+                output = args.output or _default_output(runs)
+                output.write_text(json.dumps(record, indent=1) + "\n")
 
 
 if __name__ == "__main__":

@@ -14,6 +14,8 @@ import transformers
 
 from bench.engine.workloads import TEMPERATURE, Workload
 
+VERSION = transformers.__version__
+
 
 @contextlib.contextmanager
 def start(folder: Path, device: str) -> Iterator[Any]:
@@ -24,7 +26,7 @@ def start(folder: Path, device: str) -> Iterator[Any]:
         do_sample=True, temperature=TEMPERATURE, top_k=0, eos_token_id=-1
     )
     # On a CPU it would take most of the machine's memory.
-    sizes = {"num_blocks": 64, "max_batch_tokens": 512} if device == "cpu" else {}
+    sizes: Any = {"num_blocks": 64, "max_batch_tokens": 512} if device == "cpu" else {}
     manager = model.init_continuous_batching(
         generation_config=generation,
         continuous_batching_config=transformers.ContinuousBatchingConfig(**sizes),

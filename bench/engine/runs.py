@@ -1,6 +1,7 @@
 """All cases of one engine on one model. Imports wait, since they are part of start-up."""
 
 import argparse
+import gc
 import time
 from pathlib import Path
 from typing import Any
@@ -11,70 +12,86 @@ OFFLINE = {"single": workloads.single, "batch": workloads.batch}
 CASES = [*OFFLINE, "online", "shared"]
 ONLINE_RATES = {"Qwen3-0.6B": 100, "Qwen3-8B": 25, "tiny": 100}  # requests a second
 ONLINE_SECONDS = 3
+SHARED_MODELS = ("Qwen3-8B", "tiny")
+
+Json = dict[str, Any]
 
 
-def run_pagedkv(name: str, folder: Path, args: argparse.Namespace, born: float) -> dict[str, Any]:
+def run_pagedkv(name: str, folder: Path, args: argparse.Namespace, born: float | None) -> Json:
+    """`born` is when the process was started, if this is its first run."""
     from bench.engine import ours
     from pagedkv import LLM
 
     llm = LLM(folder, load_format="dummy", **args.options)
     llm.generate("hello", ours.params(1), use_tqdm=False)
-    results: dict[str, Any] = {"first_token_s": time.time() - born}
+    results: Json = {} if born is None else {"first_token_s": time.time() - born}
+    machine = _describe_machine()  # before the cases heat the card, which would lower its ceilings
     ours.warm_up(llm, workloads.batch().scaled(args.scale))
-    for case in OFFLINE:
+    for case, make in OFFLINE.items():
         if case in args.cases:
-            results[case] = ours.offline(llm, OFFLINE[case]().scaled(args.scale))
+            workload = make().scaled(args.scale)
+            results[case] = ours.offline(llm, workload)
+            if machine:
+                floor = workloads.floor_seconds(workload, models.CONFIGS[name], machine)
+                results[case]["share_of_floor"] = floor / results[case]["seconds"]
     if "online" in args.cases:
         rate = ONLINE_RATES[name]
         arrivals = workloads.online(rate, ONLINE_SECONDS * args.scale)
         results["online"] = {"requests_per_s": rate, **ours.online(llm, *arrivals)}
-    if "shared" in args.cases:
-        results["shared"] = ours.offline(llm, workloads.shared().scaled(args.scale))
     results["kv_cache_tokens"] = llm.stats().num_blocks * llm.stats().block_size
     results["peak_gib"] = _peak_gib()
+    if "shared" in args.cases and name in SHARED_MODELS:
+        workload = workloads.shared(args.scale)
+        results["shared"] = ours.offline(llm, workload)
+        llm.shutdown()
+        llm = LLM(folder, load_format="dummy", **args.options | {"share_prefixes": False})
+        ours.warm_up(llm, workloads.single())
+        results["unshared"] = ours.offline(llm, workload)
     llm.shutdown()
-    return results | _against_the_floor(results, name, args.scale)
+    return results | ({"machine": machine} if machine else {})
 
 
-def run_transformers(name: str, folder: Path, args: argparse.Namespace, _: float) -> dict[str, Any]:
+def run_transformers(name: str, folder: Path, args: argparse.Namespace, _: float | None) -> Json:
     import torch
 
     from bench.engine import peer
 
+    _forget_memory()
     with peer.start(folder, "cuda" if torch.cuda.is_available() else "cpu") as manager:
-        results: dict[str, Any] = {
+        results: Json = {
             case: peer.offline(manager, make().scaled(args.scale), limit=args.peer_seconds)
             for case, make in OFFLINE.items()
             if case in args.cases
         }
-    return results | {"peak_gib": _peak_gib()}
+    return results | {"peak_gib": _peak_gib(), "version": peer.VERSION}
 
 
 ENGINES = {"pagedkv": run_pagedkv, "transformers": run_transformers}
+
+
+def _describe_machine() -> Json | None:
+    import torch
+
+    if not torch.cuda.is_available():
+        return None
+    from bench.kernels import machine
+
+    facts = machine.describe()
+    _forget_memory()
+    return facts
+
+
+def _forget_memory() -> None:
+    """Keep what ran before out of the peak."""
+    import torch
+
+    gc.collect()
+    if torch.cuda.is_available():
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
 
 
 def _peak_gib() -> float:
     import torch
 
     return torch.cuda.max_memory_reserved() / 2**30
-
-
-def _against_the_floor(results: dict[str, Any], name: str, scale: float) -> dict[str, Any]:
-    """The card's ceilings in this process, and each offline case's share of what they allow."""
-    import torch
-
-    if not torch.cuda.is_available():
-        return {}
-    from bench.kernels import machine
-
-    facts: dict[str, Any] = machine.describe()
-    additions = {"machine": facts}
-    for case in OFFLINE.keys() & results.keys():
-        floor = workloads.floor_seconds(
-            OFFLINE[case]().scaled(scale),
-            models.CONFIGS[name],
-            tb_per_s=facts["read_tb_per_s"],
-            tflop_per_s=facts["matmul_tflop_per_s"],
-        )
-        additions[case] = results[case] | {"share_of_floor": floor / results[case]["seconds"]}
-    return additions

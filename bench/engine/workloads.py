@@ -33,11 +33,11 @@ def single() -> Workload:
     return Workload([_ids(random.Random(1), 128)], [512])
 
 
-def shared() -> Workload:
+def shared(scale: float = 1) -> Workload:
     """128 short questions after one long prompt."""
     rng = random.Random(2)
-    prefix = _ids(rng, 8192)
-    return Workload([prefix + _ids(rng, 16) for _ in range(128)], [256] * 128)
+    prefix = _ids(rng, round(8192 * scale))
+    return Workload([prefix + _ids(rng, 16) for _ in range(128)], [256] * 128).scaled(scale)
 
 
 def online(rate: float, seconds: float) -> tuple[Workload, list[float]]:
@@ -49,9 +49,7 @@ def online(rate: float, seconds: float) -> tuple[Workload, list[float]]:
     return Workload(prompts, [rng.randint(32, 128) for _ in prompts]), arrivals
 
 
-def floor_seconds(
-    workload: Workload, config: dict[str, Any], *, tb_per_s: float, tflop_per_s: float
-) -> float:
+def floor_seconds(workload: Workload, config: dict[str, Any], machine: dict[str, Any]) -> float:
     """Decoding's KV and weight bytes at the read ceiling, plus prefill at the matmul ceiling."""
     layers, width = config["num_hidden_layers"], config["hidden_size"]
     q_width = config["num_attention_heads"] * config["head_dim"]
@@ -62,7 +60,7 @@ def floor_seconds(
     weights_read = max(workload.output_lens) * (layer_weights + config["vocab_size"] * width)
     num_bytes = 2 * (keys_read * layers * kv_width + weights_read)
     flops = sum(2 * prompt * (layer_weights + layers * q_width * prompt) for prompt, _ in lens)
-    return (num_bytes / tb_per_s + flops / tflop_per_s) / 1e12
+    return (num_bytes / machine["read_tb_per_s"] + flops / machine["matmul_tflop_per_s"]) / 1e12
 
 
 def _ids(rng: random.Random, count: int) -> list[int]:

@@ -3,6 +3,8 @@
 import argparse
 from typing import Any
 
+from pagedkv.errors import InvalidArgumentError
+
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 # A `bool` gives both --name and --no-name. The engine checks the values and holds the defaults.
@@ -20,8 +22,15 @@ _OPTIONS: dict[str, tuple[type, str]] = {
     "max_num_seqs": (int, "most sequences in a step"),
     "max_num_batched_tokens": (int, "most tokens in a step"),
     "enable_prefix_caching": (bool, "reuse the blocks of equal prefixes (default: on)"),
+    "share_prefixes": (bool, "attend once to a prefix that rows have in common (default: on)"),
+    "kv_cache_dtype": (str, "auto, or fp8 for twice the tokens at some loss"),
     "attention_backend": (str, "one of those that `pagedkv info` lists"),
     "enforce_eager": (bool, "use no CUDA graphs"),
+}
+_SAMPLED_OPTIONS: dict[str, tuple[type, str]] = {
+    "sampled_attention": (str, "prop or flash: approximate attention in long decodes"),
+    "sampled_num_samples": (int, "with --sampled-attention: values read for each head"),
+    "sampled_min_length": (int, "with --sampled-attention: shorter sequences stay exact"),
 }
 _METAVARS = {str: "NAME", int: "N", float: "X"}
 
@@ -49,9 +58,24 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help='hub name, folder, or "toy", which needs no download (default: %(default)s)',
     )
-    add_flags(group, _OPTIONS)
+    add_flags(group, _OPTIONS | _SAMPLED_OPTIONS)
 
 
 def engine_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """The keyword arguments for an engine, without `arguments.model`."""
-    return given_flags(arguments, list(_OPTIONS))
+    options = given_flags(arguments, list(_OPTIONS))
+    if sampled := given_flags(arguments, list(_SAMPLED_OPTIONS)):
+        options["sampled_attention"] = _sampled_attention(sampled)
+    return options
+
+
+def _sampled_attention(flags: dict[str, Any]) -> Any:
+    from pagedkv import SampledAttention  # loads torch, which --help should not wait for
+
+    settings = {name.removeprefix("sampled_"): value for name, value in flags.items()}
+    if "attention" not in settings:
+        raise InvalidArgumentError(f"--{min(flags).replace('_', '-')} needs --sampled-attention")
+    try:
+        return SampledAttention(settings.pop("attention"), **settings)
+    except InvalidArgumentError as error:
+        raise InvalidArgumentError(f"--sampled-attention: {error}") from None

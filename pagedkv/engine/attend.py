@@ -1,54 +1,34 @@
 """The `attend` that a model is given: write K and V to the cache, then attend over it."""
 
+import functools
 from typing import Any
 
 from torch import Tensor
 
 from pagedkv.attention import DecodePlan, paged_decode, paged_prefill, write_kv
+from pagedkv.attention.sampled import exact_lengths, sample_long_rows
 from pagedkv.cache import KVCache
 from pagedkv.engine.layers import Rope, rope_and_write_kv
-from pagedkv.engine.model import LoadedModel
-from pagedkv.engine.options import Limits
+from pagedkv.engine.policy import AttentionPolicy
 from pagedkv.engine.rows import Batch, Shape
+from pagedkv.engine.sampling.sampler import Sampler
 from pagedkv.errors import InvalidArgumentError
-
-
-class DecodePlans:
-    """One plan for each window that the model's layers use, made when it is first needed."""
-
-    def __init__(self, loaded: LoadedModel, limits: Limits) -> None:
-        self._plans: dict[int | None, DecodePlan] = {}
-        self._settings: dict[str, Any] = {
-            "max_batch_size": limits.max_num_seqs,
-            "max_seq_len": limits.max_model_len,
-            "num_heads": loaded.model.num_heads,
-            "num_kv_heads": loaded.model.num_kv_heads,
-            "head_dim": loaded.model.head_dim,
-            "block_size": limits.block_size,
-            "dtype": loaded.dtype,
-            "device": loaded.device,
-        }
-
-    def get(self, k_cache: Tensor, window: int | None) -> DecodePlan:
-        if window not in self._plans:
-            self._plans[window] = DecodePlan(
-                **self._settings, kv_dtype=k_cache.dtype, window=window
-            )
-        return self._plans[window]
 
 
 class PagedAttend:
     """The `Attend` of one forward pass."""
 
     def __init__(
-        self, cache: KVCache, batch: Batch, shape: Shape, backend: str, plans: DecodePlans | None
+        self, cache: KVCache, batch: Batch, shape: Shape, policy: AttentionPolicy, sampler: Sampler
     ) -> None:
         self._cache = cache
         self._batch = batch
         self._shape = shape
-        self._backend = backend
-        self._plans = plans
-        self._updated_plans: set[DecodePlan] = set()
+        self._policy = policy
+        self._sampler = sampler
+        # Prefill takes decoding entries too, but it neither shares their prefixes nor samples.
+        self._decodes_apart = shape.shares_prefixes or policy.sampled is not None
+        self._planned: dict[int | None, tuple[Tensor, DecodePlan | None]] = {}  # by window
 
     def __call__(
         self,
@@ -65,31 +45,58 @@ class PagedAttend:
     ) -> Tensor:
         if unknown:
             raise InvalidArgumentError(f"the attend option {min(unknown)!r} is not supported")
-        batch = self._batch
-        k_cache, v_cache = self._cache.layer(layer)
-        # Planning comes first, so that the write and the attention are adjacent kernels.
-        plan = self._plan(k_cache, window)
+        batch, backend = self._batch, self._policy.backend
+        caches = self._cache.layer(layer)
+        if window not in self._planned and (self._shape.is_decode or self._decodes_apart):
+            self._plan(window)  # first, so that the write and the attention are adjacent kernels
         if rope is None:
-            backend = "triton" if self._backend == "triton" else "torch"
-            write_kv(k, v, k_cache, v_cache, batch.slots, backend=backend)
+            writer = "triton" if backend == "triton" else "torch"
+            write_kv(k, v, *caches, batch.slots, backend=writer)
         else:
-            q = rope_and_write_kv(q, k, v, k_cache, v_cache, batch.slots, rope)
-        inputs = (q, k_cache, v_cache, batch.block_tables, batch.seq_lens)
+            q = rope_and_write_kv(q, k, v, *caches, batch.slots, rope)
+
+        paged = (*caches, batch.block_tables)
         options: dict[str, Any] = {
             "scale": scale,
             "window": window,
             "soft_cap": soft_cap,
-            "backend": self._backend,
+            "backend": backend,
         }
         if self._shape.is_decode:
-            return paged_decode(*inputs, plan=plan, **options)
-        return paged_prefill(*inputs, batch.query_starts, **options)
+            return self._decode(layer, q, paged, options)
+        if not self._decodes_apart:
+            return paged_prefill(q, *paged, batch.seq_lens, batch.query_starts, **options)
+        # Decoding entries come first, so entry i is token i. Each call sees no keys for the
+        # other's entries, and gives them zeros.
+        count = self._shape.num_entries
+        decoded = self._decode(layer, q[:count], paged, options)
+        out = paged_prefill(q, *paged, self._chunk_lens, batch.query_starts, **options)
+        out[:count].add_(decoded)
+        return out
 
-    def _plan(self, k_cache: Tensor, window: int | None) -> DecodePlan | None:
-        if self._plans is None or not self._shape.is_decode:
-            return None
-        plan = self._plans.get(k_cache, window)
-        if plan not in self._updated_plans:
-            plan.update(self._batch.block_tables, self._batch.seq_lens)
-            self._updated_plans.add(plan)
-        return plan
+    def _plan(self, window: int | None) -> None:
+        lens = self._batch.decode_lens
+        if self._policy.sampled is not None:
+            lens = exact_lengths(self._policy.sampled, lens, window)
+        plan = self._policy.plan(window, share_prefixes=self._shape.shares_prefixes)
+        if plan is not None:
+            plan.update(self._batch.block_tables, lens)
+        self._planned[window] = lens, plan
+
+    def _decode(
+        self, layer: int, q: Tensor, paged: tuple[Tensor, Tensor, Tensor], options: dict[str, Any]
+    ) -> Tensor:
+        exact_lens, plan = self._planned[options["window"]]
+        out = paged_decode(q, *paged, exact_lens, plan=plan, **options)
+        if (sampled := self._policy.sampled) is not None:
+            inputs = (q, *paged, self._batch.decode_lens)
+            sample_long_rows(sampled, out, *inputs, seeds=self._seeds, layer=layer, **options)
+        return out
+
+    @functools.cached_property
+    def _chunk_lens(self) -> Tensor:
+        return self._batch.seq_lens - self._batch.decode_lens
+
+    @functools.cached_property
+    def _seeds(self) -> Tensor:
+        return self._sampler.noise_keys(self._batch.rows)

@@ -17,7 +17,8 @@ Forward = Callable[[Shape], tuple[Tensor, ...]]
 class Buckets:
     """The shapes that steps are padded to."""
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, *, may_share: bool = False) -> None:
+        self._may_share = may_share
         num_seqs, budget = limits.max_num_seqs, limits.max_num_batched_tokens
         decode_sizes = _sizes(num_seqs, first=1, min_gap=16, per_doubling=8)
         mixed_sizes = _sizes(budget, first=32, min_gap=32, per_doubling=4)
@@ -30,7 +31,10 @@ class Buckets:
 
     def largest_first(self) -> list[Shape]:
         """In this order, each graph fits into the memory of those before it."""
-        return sorted(self._mixed + self._decode, reverse=True)
+        shapes = self._mixed + self._decode
+        if self._may_share:
+            shapes += [s._replace(shares_prefixes=True) for s in shapes if s.num_entries > 1]
+        return sorted(shapes, reverse=True)
 
 
 class Graphs:

@@ -16,18 +16,18 @@ from typing import Any, cast
 
 import torch
 
-from pagedkv.attention import backends
 from pagedkv.cache import BlockTableManager
 from pagedkv.engine.model import load_model
 from pagedkv.engine.options import EngineOptions, Limits
 from pagedkv.engine.outputs import RequestOutput, RequestState
+from pagedkv.engine.policy import AttentionPolicy
 from pagedkv.engine.pool import allocated_bytes, choose_num_blocks
 from pagedkv.engine.prompts import PromptReader, PromptType
 from pagedkv.engine.request import Request
 from pagedkv.engine.runner import LaunchedStep, Runner
 from pagedkv.engine.sampling.params import SamplingParams, checked_params, ending_token_ids
 from pagedkv.engine.text.detokenizer import Vocabulary
-from pagedkv.errors import BackendError, EngineStoppedError, InvalidArgumentError
+from pagedkv.errors import EngineStoppedError, InvalidArgumentError
 from pagedkv.scheduler import Scheduler, Step
 
 
@@ -78,12 +78,7 @@ class LLMEngine:
             loaded.tokenizer, vocab_size=self._vocab_size, max_model_len=limits.max_model_len
         )
 
-        runner = Runner(
-            loaded,
-            limits,
-            backend=_resolve_backend(settings.attention_backend, loaded.device),
-            kv_dtype=settings.kv_dtype(loaded.dtype),
-        )
+        runner = Runner(loaded, limits, AttentionPolicy(loaded, limits, settings))
         used_bytes = max(0, allocated_bytes() - others_bytes)
         num_blocks = choose_num_blocks(runner, loaded, settings, limits, used_bytes)
         runner.start(num_blocks, use_graphs=not settings.enforce_eager)
@@ -288,13 +283,6 @@ class LLMEngine:
                 self._scheduler.abort(request)
                 request.state.finish("abort")
                 self._changed[request] = None
-
-
-def _resolve_backend(name: str | None, device: torch.device) -> str:
-    try:
-        return backends.resolve(name, device)
-    except BackendError as error:
-        raise BackendError(f"attention_backend: {error}") from None
 
 
 def _check_request_id(request_id: object) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from pagedkv.attention.sampled import SampledAttention
 from pagedkv.errors import InvalidArgumentError
 
 GPU_BLOCK_SIZE = 128
@@ -49,6 +50,8 @@ class EngineOptions:
     enable_prefix_caching: bool = True
     kv_cache_dtype: str = "auto"
     attention_backend: str | None = None
+    share_prefixes: bool = True
+    sampled_attention: SampledAttention | None = None
     enforce_eager: bool = False
     async_scheduling: bool | None = None
     max_logprobs: int = 20
@@ -74,7 +77,12 @@ class EngineOptions:
                     f"{name} must be an integer from {low:,} to {high:,}, not {value!r}"
                 )
             object.__setattr__(self, name, int(value))
-        for name in ("enable_prefix_caching", "enforce_eager", "async_scheduling"):
+        for name in (
+            "enable_prefix_caching",
+            "share_prefixes",
+            "enforce_eager",
+            "async_scheduling",
+        ):
             if not isinstance(getattr(self, name), bool | None):
                 raise InvalidArgumentError(f"{name} must be a bool, not {getattr(self, name)!r}")
         share = self.gpu_memory_utilization
@@ -87,6 +95,10 @@ class EngineOptions:
         if self.kv_cache_dtype not in KV_CACHE_DTYPES:
             raise InvalidArgumentError(
                 f"kv_cache_dtype must be one of {KV_CACHE_DTYPES}, not {self.kv_cache_dtype!r}"
+            )
+        if not isinstance(self.sampled_attention, SampledAttention | None):
+            raise InvalidArgumentError(
+                f"sampled_attention must be a SampledAttention, not {self.sampled_attention!r}"
             )
 
     def kv_dtype(self, model_dtype: torch.dtype) -> torch.dtype:

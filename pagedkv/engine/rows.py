@@ -22,6 +22,7 @@ class Shape(NamedTuple):
     num_tokens: int
     num_entries: int
     is_decode: bool  # each entry has one token and samples
+    shares_prefixes: bool = False  # decoding entries attend once to the blocks they have in common
 
 
 class Batch(NamedTuple):
@@ -37,9 +38,10 @@ class Batch(NamedTuple):
     sample_rows: Tensor  # [entries]; -1 for an entry that does not sample
     sample_indices: Tensor  # [entries]; the token whose logits the entry samples from
     sample_cells: Tensor  # [entries]; the cell that receives the sampled token
+    decode_lens: Tensor  # [entries]; as `seq_lens`, but 0 for a chunk of a prompt
 
 
-_NUM_UPLOADED_FIELDS = 6  # the last fields of `Batch`
+_NUM_UPLOADED_FIELDS = 7  # the last fields of `Batch`
 
 
 class DeviceRows:
@@ -86,11 +88,11 @@ class DeviceRows:
     def gather(self, shape: Shape) -> Batch:
         """The inputs of the uploaded step, padded to `shape`. A CUDA graph can capture this."""
         token_ids, positions, slots = (field[: shape.num_tokens] for field in self._token_fields)
-        rows, seq_lens, _, *sample_fields = self._entries[:, : shape.num_entries]
+        rows, seq_lens, _, *other_fields = self._entries[:, : shape.num_entries]
         query_starts = self._entries[2, : shape.num_entries + 1]
         tables = self._block_tables[: shape.num_entries]
         batch = Batch(
-            token_ids, positions, slots, tables, rows, seq_lens, query_starts, *sample_fields
+            token_ids, positions, slots, tables, rows, seq_lens, query_starts, *other_fields
         )
         self._gather(self._tokens, self._blocks, batch, self._limits.block_size)
         return batch
@@ -104,7 +106,8 @@ class DeviceRows:
 
     def _describe(self, step: Step | None) -> np.ndarray:
         entries = np.zeros(self._entries.shape, np.int32)
-        rows, seq_lens, query_starts, sample_rows, sample_indices, sample_cells = entries
+        rows, seq_lens, query_starts, sample_rows, sample_indices, sample_cells = entries[:-1]
+        decode_lens = entries[-1]
         sample_rows[:] = -1
         sample_cells[:] = self._spare_cell
         if step is not None:
@@ -118,6 +121,7 @@ class DeviceRows:
             sample_indices[sampling] = query_starts[1:][sampling] - 1
             sample_cells[sampling] = rows[sampling] * self._limits.max_model_len
             sample_cells[sampling] += seq_lens[sampling]
+            decode_lens[: step.num_decodes] = seq_lens[: step.num_decodes]
         return entries
 
     def _changes(self, step: Step) -> np.ndarray:

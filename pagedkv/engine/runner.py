@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from pagedkv.cache import KVCache
-from pagedkv.engine.attend import DecodePlans, PagedAttend
+from pagedkv.engine.attend import PagedAttend
 from pagedkv.engine.graphs import Buckets, Graphs
 from pagedkv.engine.model import LoadedModel
 from pagedkv.engine.options import Limits
+from pagedkv.engine.policy import AttentionPolicy
 from pagedkv.engine.request import Request
 from pagedkv.engine.rows import DeviceRows, Shape
 from pagedkv.engine.sampling.logprobs import PROMPT_CHUNK_TOKENS, LogprobTensors, prompt_logprobs
@@ -41,19 +42,17 @@ class LaunchedStep(NamedTuple):
 class Runner:
     """Owns all that is on the device. On a GPU it works on a stream of its own."""
 
-    def __init__(
-        self, loaded: LoadedModel, limits: Limits, *, backend: str, kv_dtype: torch.dtype
-    ) -> None:
+    def __init__(self, loaded: LoadedModel, limits: Limits, policy: AttentionPolicy) -> None:
         """The cache has one block until `start`, so that the rest can be measured first."""
         self._model = loaded.model
         self._device = loaded.device
         self._limits = limits
-        self._backend = backend
-        self._kv_dtype = kv_dtype
-        on_gpu, use_triton = self._device.type == "cuda", backend == "triton"
+        self._policy = policy
+        on_gpu, use_triton = self._device.type == "cuda", policy.backend == "triton"
         self._stream = torch.cuda.Stream(self._device) if on_gpu else None
-        self._buckets = Buckets(limits) if on_gpu and use_triton else None
-        self._plans = DecodePlans(loaded, limits) if use_triton else None
+        self._buckets: Buckets | None = None
+        if on_gpu and use_triton:
+            self._buckets = Buckets(limits, may_share=policy.may_share)
         self._graphs: Graphs | None = None
         self._wait_for_caller()
         with self._on_device():
@@ -68,14 +67,14 @@ class Runner:
     def bytes_per_block(self) -> int:
         model = self._model
         sizes = (model.num_layers, self._limits.block_size, model.num_kv_heads, model.head_dim)
-        return KVCache.bytes_per_block(*sizes, dtype=self._kv_dtype)
+        return KVCache.bytes_per_block(*sizes, dtype=self._policy.kv_dtype)
 
     def rehearse(self, max_logprobs: int) -> None:
         """Run the step that needs most memory: every token, every row, and logprobs on top."""
-        limits = self._limits
+        limits, shares = self._limits, self._policy.may_share
         with self._on_device():
             shape = Shape(limits.max_num_batched_tokens, limits.max_num_seqs, is_decode=False)
-            hidden, _logits, tokens = self._forward(shape)
+            hidden, _logits, tokens = self._forward(shape._replace(shares_prefixes=shares))
             self._forward(Shape(limits.max_num_seqs, limits.max_num_seqs, is_decode=True))
             lines = hidden[:PROMPT_CHUNK_TOKENS]
             next_tokens = tokens[:1].expand(len(lines))
@@ -86,8 +85,9 @@ class Runner:
         with self._on_device():
             self._cache = self._make_cache(num_blocks)
             if self._buckets is None:
-                return
-            if use_graphs:
+                if self._policy.backend not in ("torch", "triton"):  # it may refuse this model
+                    self._forward(Shape(1, 1, is_decode=True))
+            elif use_graphs:
                 self._graphs = Graphs(self._forward, self._buckets.largest_first())
             else:
                 for shape in self._buckets.largest_first():
@@ -135,17 +135,18 @@ class Runner:
         )
 
     def _run(self, step: Step) -> tuple[Tensor, ...]:
+        shares = self._policy.shares(step)
         if self._buckets is None:
             count = len(step.rows)
-            shape = Shape(step.num_tokens, count, is_decode=step.num_decodes == count)
+            shape = Shape(step.num_tokens, count, step.num_decodes == count, shares)
             return self._forward(shape, num_samples=step.num_samples)
-        shape = self._buckets.fit(step)
+        shape = self._buckets.fit(step)._replace(shares_prefixes=shares)
         return self._forward(shape) if self._graphs is None else self._graphs.replay(shape)
 
     def _forward(self, shape: Shape, *, num_samples: int | None = None) -> tuple[Tensor, ...]:
         """From the uploaded step to its hidden states, logits and tokens: all a graph holds."""
         batch = self._rows.gather(shape)
-        attend = PagedAttend(self._cache, batch, shape, self._backend, self._plans)
+        attend = PagedAttend(self._cache, batch, shape, self._policy, self._sampler)
         hidden = self._model.forward(batch.token_ids, batch.positions, attend)
         if not isinstance(hidden, Tensor) or hidden.shape[:1] != batch.token_ids.shape:
             raise InvalidArgumentError("model.forward must return a tensor [tokens, hidden]")
@@ -167,7 +168,7 @@ class Runner:
             self._limits.block_size,
             model.num_kv_heads,
             model.head_dim,
-            dtype=self._kv_dtype,
+            dtype=self._policy.kv_dtype,
             device=self._device,
         )
 

@@ -29,11 +29,17 @@ class Batch:
         self.waiting = WaitingQueue()
         self.num_preemptions = 0
         self._tables = tables
+        self._num_table_entries = 0  # of all running sequences
         self._leaders = Leaders()
         self._held_prompts = HeldPrompts(tables)
         # A sequence that did not fit. Looking a long prompt up is slow, so it is not tried again
         # until blocks return or a prompt is cached.
         self._blocked: Sequence | None = None
+
+    @property
+    def num_shared_blocks(self) -> int:
+        num_in_use = self._tables.num_blocks - self._tables.num_free_blocks
+        return max(0, self._num_table_entries - num_in_use)
 
     def fill(self, draft: Draft) -> None:
         """Give a token to each sequence that has caught up, and the rest to those that have not."""
@@ -100,6 +106,7 @@ class Batch:
         column = tables.extend(epoch, tables.block_size).first_changed
         (block,) = tables.block_table(epoch, start=column)
         epoch.blocks.append(block)
+        self._num_table_entries += 1
         epoch.num_reserved += tables.block_size
         draft.new_blocks.append(NewBlock(epoch.row, column, block))
         return True
@@ -174,6 +181,7 @@ class Batch:
         num_cached = epoch.num_committed = tables.length(epoch)
         draft.copies += tables.extend(epoch, epoch.num_reserved - num_cached).copies
         epoch.blocks = tables.block_table(epoch)
+        self._num_table_entries += len(epoch.blocks)
         self.rows.occupy(epoch)
         bisect.insort(self.running, epoch.row, key=self._rank)
         self._leaders.lead(epoch, prefix)
@@ -201,6 +209,7 @@ class Batch:
         del self.running[bisect.bisect_left(self.running, epoch.sequence.rank, key=self._rank)]
         self.rows.vacate(epoch)
         self._tables.free(epoch)
+        self._num_table_entries -= len(epoch.blocks)
         self._requeue(self._leaders.retire(epoch))
         self._blocked = None
 

@@ -52,7 +52,9 @@ class Draft:
         else:
             self._grant(epoch, self.num_tokens_left)
 
-    def finish(self, block_size: int, in_flight: Iterable[Step]) -> Step | None:
+    def finish(
+        self, block_size: int, num_shared_blocks: int, in_flight: Iterable[Step]
+    ) -> Step | None:
         """Put the chunks after the decodes, and freeze the step."""
         self._top_up()
         num_tokens = self._max_num_tokens - self.num_tokens_left
@@ -83,6 +85,7 @@ class Draft:
             new_blocks=tuple(self.new_blocks),
             copies=tuple(self.copies),
             block_size=block_size,
+            num_shared_blocks=num_shared_blocks,
             _epochs=tuple(map(epochs.__getitem__, self._entries)),
             _sampling_earlier=tuple(step._epochs[: step.num_samples] for step in in_flight),
         )

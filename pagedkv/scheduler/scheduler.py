@@ -133,7 +133,7 @@ class Scheduler:
         """The next step, or `None` if there are no requests or all wait for a step in flight."""
         draft = Draft(self._batch.rows, self.max_num_batched_tokens)
         self._batch.fill(draft)
-        step = draft.finish(self.tables.block_size, self._in_flight)
+        step = draft.finish(self.tables.block_size, self._batch.num_shared_blocks, self._in_flight)
         if step is not None:
             self._in_flight.append(step)
             self._count_prompts(step)

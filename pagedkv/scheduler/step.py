@@ -114,6 +114,8 @@ class Step:
     copies: tuple[tuple[int, int], ...]
     """(source, destination) blocks, for `KVCache.copy_blocks` before the forward pass."""
     block_size: int
+    num_shared_blocks: int
+    """At least this many entries of the running sequences' tables repeat another's block."""
     _epochs: tuple[Epoch, ...] = field(repr=False)
     _sampling_earlier: tuple[tuple[Epoch, ...], ...] = field(repr=False)
     """The sampling entries of each step that was in flight when this one was scheduled."""

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from pagedkv import LLM, LLMEngine, SamplingParams
+from pagedkv import LLM, LLMEngine, SampledAttention, SamplingParams
 from pagedkv.attention import available_backends
 from pagedkv.cli import main
 from pagedkv.commands import generate
@@ -43,6 +43,17 @@ def test_one_prompt_streams_its_text_and_a_closing_line(llm, capsys):
     out, err = capsys.readouterr()
     assert out == complete(llm, "Hello")[0].text + "\n"
     assert re.fullmatch(r"6 tokens .* tokens/s.*cache use: 1 of .*prefix hits: 0 of \d+ .*\n", err)
+
+
+def test_flags_switch_on_the_ways_of_reading_less(llm, capsys):
+    flags = "--sampled-attention flash --sampled-num-samples 1 --sampled-min-length 2 --seed 1"
+    flags += " --kv-cache-dtype fp8 --no-share-prefixes"
+    assert main([*GREEDY, "Hello", *flags.split()]) == 0
+    settings = SampledAttention("flash", 1, 2)
+    rough = LLM("toy", device="cpu", kv_cache_dtype="fp8", sampled_attention=settings)
+    expected = complete(rough, "Hello", seed=1)[0].text
+    assert capsys.readouterr().out == expected + "\n"
+    assert expected != complete(llm, "Hello")[0].text
 
 
 def test_several_completions_come_in_order_under_headings(llm, capsys):
@@ -104,6 +115,9 @@ def test_an_interruption_keeps_finished_results(monkeypatch, capsys):
         (["a", "--max-tokens", "many"], None, "--max-tokens"),
         (["a", "--beams", "2"], None, "--beams"),
         (["a", "--device", "abacus"], None, "device"),
+        (["a", "--kv-cache-dtype", "int4"], None, "kv_cache_dtype"),
+        (["a", "--sampled-attention", "guess"], None, "--sampled-attention: method"),
+        (["a", "--sampled-min-length", "9"], None, "--sampled-min-length needs --sampled-att"),
         (["a", "--model", "./missing"], None, "missing"),
         (["a", "--output", "missing/out"], None, "--output"),
         (["--input", "missing.txt"], None, "missing.txt"),

@@ -204,6 +204,8 @@ def test_refused_calls_leave_a_running_request_alone(llm):
         {"device": "tpu"},
         {"dtype": "int8"},
         {"enforce_eager": "yes"},
+        {"share_prefixes": 1},
+        {"sampled_attention": "prop"},
         {"seed": -1},
     ],
     ids=str,

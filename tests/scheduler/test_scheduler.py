@@ -326,6 +326,17 @@ class TestFairness:
         assert big.reasons == ["length"]
 
 
+def test_a_step_counts_the_blocks_that_its_rows_share():
+    loop = Loop(block_size=4)
+    for request_id in range(3):
+        loop.add(request_id, [*text(8), request_id], max_tokens=6 + 6 * request_id)
+    loop.drain()
+    for step in loop.steps:
+        blocks = [block for table in step.block_tables for block in table]
+        assert step.num_shared_blocks == len(blocks) - len(set(blocks))
+    assert {step.num_shared_blocks for step in loop.steps} == {0, 2, 4}
+
+
 def lines_in_one_step(*, num_running, num_waiting=0, num_blocks=4000):
     """The lines of Python that a schedule and a commit execute: a clock without noise."""
     loop = Loop(num_blocks=num_blocks, max_num_seqs=num_running, max_num_batched_tokens=9999)

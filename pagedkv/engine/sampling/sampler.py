@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from pagedkv.engine.sampling import reference
+from pagedkv.engine.sampling.layout import Column
 from pagedkv.engine.sampling.rows import RowSetup, RowTables
 from pagedkv.errors import InvalidArgumentError
 
@@ -46,6 +47,11 @@ class Sampler:
                 raise InvalidArgumentError(f"row must be in [0, {self._num_rows}), got {setup.row}")
         if setups:
             self._tables.write(setups)
+
+    def noise_keys(self, rows: torch.Tensor) -> torch.Tensor:
+        """For each row, an int64 that depends only on its seed and which completion it is."""
+        keys = self._tables.settings[:, Column.KEY_LOW : Column.KEY_HIGH + 1]
+        return keys.index_select(0, rows).view(torch.int64)[:, 0]
 
     def sample(self, logits: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
         """One int64 token for each line of `logits` [batch, vocab], which stays unchanged.

@@ -1,0 +1,124 @@
+"""Markdown tables from the engine benchmark's JSON. Needs no GPU."""
+
+import argparse
+import json
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from bench.kernels.report import TIMES, _markdown, machine_summary
+
+FORMAT = 2
+MARKED_BLOCK = re.compile(r"(<!-- engine: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
+MISSING = "Not measured in this run."
+
+Json = dict[str, Any]
+
+
+def load(path: Path) -> Json:
+    record = json.loads(path.read_text())
+    if record.get("format") != FORMAT:
+        raise ValueError(f"{path} has format {record.get('format')}, not {FORMAT}")
+    return record
+
+
+def machine(record: Json) -> str:
+    described = _runs(record, "pagedkv", "machine")
+    lines = [machine_summary(described[0]["machine"]) if described else "Measured without a GPU."]
+    if record["options"] or record["scale"] != 1:
+        lines.append(f"Not the defaults: options {record['options']}, scale {record['scale']}.")
+    for run in _runs(record, "transformers", "batch")[:1]:
+        lines.append(f"transformers {run['version']} attended with `{run['batch']['attention']}`.")
+    return "\n".join(lines)
+
+
+def offline(record: Json) -> str:
+    rows = [["Case", "pagedkv", "of the floor", "GPU busy", "host µs a step", "transformers"]]
+    for case in ("batch", "single"):
+        peers = {run["model"]: run[case] for run in _runs(record, "transformers", case)}
+        for run in _runs(record, "pagedkv", case):
+            ours = run[case]
+            rows.append(
+                [
+                    f"{run['model']}, {case}",
+                    f"{ours['tokens_per_s']:,.0f}",
+                    f"{ours['share_of_floor']:.0%}" if "share_of_floor" in ours else "",
+                    f"{ours['gpu_busy_share']:.1%}",
+                    f"{ours['host_us_per_step']:,.0f}",
+                    _peer_cell(peers.get(run["model"])),
+                ]
+            )
+    return _table(rows)
+
+
+def online(record: Json) -> str:
+    rows = [["Model", "requests/s", "first token p50", "p99", "between tokens p50", "p99"]]
+    for run in _runs(record, "pagedkv", "online"):
+        case = run["online"]
+        times = [*case["first_token_ms"].values(), *case["between_tokens_ms"].values()]
+        rows.append([run["model"], str(case["requests_per_s"]), *(f"{ms:.1f} ms" for ms in times)])
+    return _table(rows)
+
+
+def shared(record: Json) -> str:
+    rows = [["Model", "default", "`share_prefixes=False`", "speed-up"]]
+    for run in _runs(record, "pagedkv", "unshared"):
+        on, off = run["shared"]["seconds"], run["unshared"]["seconds"]
+        rows.append([run["model"], f"{on:.2f} s", f"{off:.2f} s", f"{off / on:.2f}{TIMES}"])
+    return _table(rows)
+
+
+def resources(record: Json) -> str:
+    rows = [["Engine", "first token", "peak memory", "tokens in the pool"]]
+    for run in record["runs"]:
+        rows.append(
+            [
+                f"{run['engine']}, {run['model']}",
+                f"{run['first_token_s']:.1f} s" if "first_token_s" in run else "",
+                f"{run['peak_gib']:.1f} GiB",
+                f"{run['kv_cache_tokens']:,}" if "kv_cache_tokens" in run else "",
+            ]
+        )
+    return _table(rows)
+
+
+BLOCKS: dict[str, Callable[[Json], str]] = {
+    block.__name__: block for block in (machine, offline, online, shared, resources)
+}
+
+
+def fill(page: str, record: Json) -> str:
+    """Replace what stands between `<!-- engine: NAME -->` and `<!-- end -->` in a page."""
+    return MARKED_BLOCK.sub(lambda match: f"{match[1]}{BLOCKS[match[2]](record)}\n{match[3]}", page)
+
+
+def _runs(record: Json, engine: str, having: str) -> list[Json]:
+    return [run for run in record["runs"] if run["engine"] == engine and having in run]
+
+
+def _peer_cell(case: Json | None) -> str:
+    if case is None:
+        return "not run"
+    rate, done = f"{case['tokens_per_s']:,.0f}", case["share_done"]
+    return rate if done == 1 else f"{rate} (stopped after {case['seconds']:.0f} s, at {done:.1%})"
+
+
+def _table(rows: list[list[str]]) -> str:
+    return _markdown(rows) if len(rows) > 1 else MISSING
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench.engine.report", description=__doc__)
+    parser.add_argument("results", type=Path, help="a JSON file from python -m bench.engine")
+    parser.add_argument("pages", type=Path, nargs="*", help="Markdown files to fill (or print)")
+    args = parser.parse_args()
+    record = load(args.results)
+    for page in args.pages:
+        page.write_text(fill(page.read_text(encoding="utf-8"), record), encoding="utf-8")
+    if not args.pages:
+        print("\n\n".join(block(record) for block in BLOCKS.values()))
+
+
+if __name__ == "__main__":
+    main()
