@@ -17,6 +17,7 @@ from pagedkv.server.replies import Json, Reply
 # Neither a cache nor nginx should hold events back.
 EVENT_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 DONE = b"data: [DONE]\n\n"
+CLIENT_HAS_LEFT = 499  # nginx's status for it
 
 
 class Delivery(Response):
@@ -36,6 +37,8 @@ class Delivery(Response):
         self._as_events = as_events
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # Nobody gets this one, but a host app's middleware raises if there is no response at all.
+        whole = Response(status_code=CLIENT_HAS_LEFT)
         with self._stream:
             async with anyio.create_task_group() as group:
                 group.start_soon(_cancel_on_disconnect, receive, group.cancel_scope)
@@ -45,8 +48,10 @@ class Delivery(Response):
                     )
                     await events.stream_response(send)
                 else:
-                    await (await self._whole(scope))(scope, receive, send)
+                    whole = await self._whole(scope)
                 group.cancel_scope.cancel()
+        if not self._as_events:
+            await whole(scope, receive, send)
 
     async def _whole(self, scope: Scope) -> Response:
         finals = []

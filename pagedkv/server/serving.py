@@ -3,6 +3,8 @@
 import asyncio
 import signal
 import socket
+import threading
+from types import FrameType
 
 import uvicorn
 from fastapi import FastAPI
@@ -60,10 +62,19 @@ class Server(uvicorn.Server):
         super().__init__(config)
         self._engine = engine
         self._drain_seconds = drain_seconds
+        self._is_hurried = False
 
     def stop_on_sigterm(self) -> None:
         """uvicorn raises a signal again once it has drained, which by default ends the process."""
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "should_exit", True))
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """A second Ctrl-C ends the drain. uvicorn's way, with tracebacks, is left for a third."""
+        if sig == signal.SIGINT and self.should_exit and not self._is_hurried:
+            self._is_hurried = True
+            threading.Thread(target=self._engine.shutdown).start()
+        else:
+            super().handle_exit(sig, frame)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         # Stopping the engine gives each request that is left a proper error.

@@ -60,9 +60,9 @@ def wait_until(condition):
 
 
 @contextlib.contextmanager
-def serve(model, *, max_queue_size=None, drain_seconds=60, **settings):
+def serve(model, *, max_queue_size=None, drain_seconds=60, wrap=lambda app: app, **settings):
     engine = AsyncLLMEngine(model, device="cpu", max_queue_size=max_queue_size, **SMALL)
-    app = create_app(engine, "toy", **settings)
+    app = wrap(create_app(engine, "toy", **settings))
     server = Server(app, engine, drain_seconds=drain_seconds, access_log=False)
     with bind("127.0.0.1", 0) as listener:
         listener.listen()

@@ -1,6 +1,7 @@
 """Clients that leave, a full queue, a failed engine, the guards, and draining."""
 
 import json
+import signal
 
 import pytest
 
@@ -49,6 +50,29 @@ def test_a_disconnect_aborts_even_while_nothing_is_being_sent(model, stream):
     assert (stats.num_generated_tokens, stats.num_free_blocks) == (1 + 4, stats.num_blocks)
 
 
+def test_a_host_apps_middleware_sees_a_response_even_if_the_client_has_left(model):
+    statuses = []
+
+    def mounted(app):
+        host = type(app)()
+        host.mount("/", app)
+
+        @host.middleware("http")
+        async def watch(request, call_next):
+            response = await call_next(request)
+            statuses.append(response.status_code)
+            return response
+
+        return host
+
+    with serve(model, wrap=mounted) as live:
+        hold(model, live, ENDLESS).close()
+        wait_until(lambda: statuses)
+        model.gate.set()
+        assert live.fetch(PATH, SHORT)[0] == 200
+    assert statuses == [499, 200]
+
+
 def test_a_failed_step_reaches_every_client_and_health(model):
     with serve(model) as live:
         unstreamed = hold(model, live, ENDLESS)
@@ -65,10 +89,14 @@ def test_a_failed_step_reaches_every_client_and_health(model):
         assert live.fetch("/metrics")[0] == 200
 
 
-def test_requests_that_outlast_the_drain_are_told_so(model):
-    with serve(model, drain_seconds=0) as live:
+@pytest.mark.parametrize(
+    ("drain_seconds", "signals"), [(0, [signal.SIGTERM]), (3600, [signal.SIGINT] * 2)]
+)
+def test_requests_that_outlast_the_drain_are_told_so(model, drain_seconds, signals):
+    with serve(model, drain_seconds=drain_seconds) as live:
         streamed = open_stream(live, n=64, max_tokens=2000, extra_body={"ignore_eos": True})
-        live.server.should_exit = True
+        for number in signals:
+            live.server.handle_exit(number, None)
         with pytest.raises(openai.APIError, match="shut down"):
             list(streamed)
 
