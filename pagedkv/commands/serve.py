@@ -8,6 +8,7 @@ import secrets
 import sys
 
 from pagedkv.commands.engine_options import (
+    DEFAULT_MODEL,
     add_engine_arguments,
     add_flags,
     engine_options,
@@ -45,6 +46,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if arguments.shutdown_timeout < 0:
         raise InvalidArgumentError("--shutdown-timeout must not be negative")
+    if arguments.model_name and arguments.model not in (DEFAULT_MODEL, arguments.model_name):
+        raise InvalidArgumentError("give MODEL or --model, not both")
     if missing := [name for name in _LIBRARIES if importlib.util.find_spec(name) is None]:
         raise PagedKVError(f"serve needs {', '.join(missing)}: pip install 'pagedkv[server]'")
 

@@ -42,6 +42,7 @@ def test_a_short_soak_passes_and_then_sigterm_drains(monkeypatch):
         (["--host", "", "--port", "0"], "host is empty"),
         (["--api-key", "", "--port", "0"], "api_key"),
         (["--max-queue-size", "0", "--port", "0"], "max_queue_size"),
+        (["--model", "another", "--port", "0"], "not both"),
         (["--shutdown-timeout", "-1", "--port", "0"], "--shutdown-timeout"),
     ],
 )

@@ -189,6 +189,14 @@ def test_the_engine_gives_the_same_tokens_with_flash_attn(library):
     assert results[0] == results[1]
 
 
+def test_the_engine_refuses_an_unsuitable_back_end_when_it_starts(install):
+    from pagedkv import LLM
+
+    install("fa2")
+    with pytest.raises(BackendError, match="multiple of 256"):
+        LLM("toy", device="cpu", dtype="float16", attention_backend="flash_attn", num_blocks=4)
+
+
 def test_info_checks_every_available_back_end(capsys):
     assert main(["info", "--check"]) == 0
     available = sum(info.available for info in available_backends().values())
