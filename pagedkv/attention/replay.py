@@ -53,7 +53,7 @@ class _Replay:
     ) -> None:
         """Raises KeyError if a launch uses a temporary tensor."""
         self._out_shape, self._wants_lse = call.out.shape, call.lse is not None
-        tensors = (*arguments[:-1], call.out, call.lse)
+        tensors: Sequence[Any] = (*arguments[:-1], call.out, call.lse)
         self._addresses = [
             (index, _Address()) for index, each in enumerate(tensors) if isinstance(each, Tensor)
         ]
@@ -66,7 +66,7 @@ class _Replay:
         if out is None:
             out = q.new_empty(self._out_shape)
         lse = q.new_empty(self._out_shape[:-1], dtype=torch.float32) if self._wants_lse else None
-        tensors = (*arguments[:-1], out, lse)
+        tensors: Sequence[Any] = (*arguments[:-1], out, lse)
         for index, address in self._addresses:
             address.value = tensors[index].data_ptr()
         for run, values in self._launches:

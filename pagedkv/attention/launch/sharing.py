@@ -98,6 +98,7 @@ def attend(call: Call, workspace: Workspace, stacks: Stacks) -> None:
         STACK=stacks.members.shape[1], WINDOWED=call.window is not None,
         PREFETCH=chosen.prefetch, PDL=card.has_pdl,
         num_warps=chosen.warps, num_stages=chosen.stages,
+        **({"maxnreg": chosen.registers} if chosen.registers else {}),
     )  # fmt: skip
 
 

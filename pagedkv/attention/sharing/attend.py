@@ -82,11 +82,14 @@ def reduce_stacked_kernel(
     program = tl.program_id(0)
     cut = load_merge(cuts, tl.minimum(program // per_cut, num_cuts))
     row = load_merge(row_merges, tl.minimum(program // per_row, num_rows - 1))
-    wait_for_predecessor(PDL)
-    if program < num_cuts * per_cut:
+    has_cut = (program < num_cuts * per_cut) & (cut.num_parts != NONE)
+    has_row = (program < num_rows * per_row) & (row.num_parts != NONE)
+    if has_cut | has_row | (program == 0):  # the others make room for the next kernel
+        wait_for_predecessor(PDL)
+    if has_cut:
         team = cut_team(cut, program % per_cut, per_cut)
         reduce_row(partials, cut, team, results, L, 1, CUT_TILE)
-    if program < num_rows * per_row:
+    if has_row:
         reduce_row(partials, row, (program % per_row, per_row), results, L, 1, ROW_TILE)
 
 

@@ -25,6 +25,7 @@ class StackTiles(NamedTuple):
     programs_per_sm: int = 1
     narrow: tuple[int, int, bool] | None = None  # rows, keys and transposition for small stacks
     prefetch: int = 0
+    registers: int | None = None  # the most for a thread
     reduce_tile: int = 1024
     reduce_programs_per_sm: int = 16
 

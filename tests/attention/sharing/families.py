@@ -4,7 +4,9 @@ import math
 
 import torch
 
-from tests.attention.reference import make_batch
+from pagedkv.attention import paged_decode
+from tests.attention.launches import use_portable_kernels
+from tests.attention.reference import make_batch, make_plan
 
 
 def make_family(device, rows, *, block_size=16, **shape):
@@ -28,6 +30,19 @@ def make_family(device, rows, *, block_size=16, **shape):
     return batch
 
 
+def random_rows(draw, batch_size, longest, block_size=16):
+    """Rows for `make_family`, which branch from an earlier one at its end or anywhere."""
+    rows = [(longest, 0, 0)]
+    while len(rows) < batch_size:
+        parent = draw.choice([0, draw.randrange(len(rows))])
+        blocks = rows[parent][0] // block_size
+        num_keys = block_size * draw.choice([0, blocks, blocks, draw.randint(0, blocks)])
+        rows.append(
+            (num_keys + draw.choice([0, 5, draw.randint(0, longest // 2)]), parent, num_keys)
+        )
+    return rows
+
+
 def spoil(batch, blocks):
     for cache in (batch.k_cache, batch.v_cache):
         cache.view(torch.uint8)[blocks.long()] = 0xFF  # NaN in every type
@@ -42,3 +57,12 @@ def found_stacks(plan):
         for leader, start, end, _, _, name, size, _ in wholes
         if leader != -1
     )
+
+
+def launch_every_kernel():
+    """Those of a sharing plan, for compiling without a GPU."""
+    use_portable_kernels()
+    batch = make_batch("cpu", [40, 9], heads=(8, 2), dims=(128, 128), dtype=torch.bfloat16)
+    plan = make_plan(batch, share_prefixes=True)
+    plan.update(batch.block_tables, batch.seq_lens)
+    paged_decode(*batch.decode, plan=plan, backend="triton")

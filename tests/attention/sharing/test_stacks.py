@@ -1,0 +1,112 @@
+"""What a plan stacks, and that its schedule covers every key once within the workspace."""
+
+import collections
+import random
+
+import pytest
+import torch
+
+from pagedkv.attention import DecodePlan
+from pagedkv.attention.kernels.schedule import Item, Merge
+from pagedkv.attention.sharing import tiles
+from pagedkv.attention.sharing.find import LEVELS
+from pagedkv.errors import InvalidArgumentError
+from tests.attention.sharing.families import found_stacks, random_rows
+from tests.offline import PORTABLE, compiled_kernels
+
+LLAMA = {"num_heads": 32, "num_kv_heads": 8, "head_dim": 128, "dtype": torch.bfloat16}
+ONE_KV_HEAD = LLAMA | {"num_kv_heads": 1}  # many workers, and stacks of four
+
+
+def planned(device, rows, shape=LLAMA, **options):
+    """A plan that is updated for `rows` as `make_family` takes them, and their tables."""
+    width = max(length for length, _, _ in rows) // 16 + 1
+    tables = torch.arange(len(rows) * width, device=device).view(len(rows), width)
+    for row, (_, parent, num_keys) in enumerate(rows):
+        tables[row, : num_keys // 16] = tables[parent, : num_keys // 16]
+    plan = DecodePlan(
+        max_batch_size=len(rows), max_seq_len=16 * width, block_size=16, device=device,
+        **{"share_prefixes": True} | shape | options,
+    )  # fmt: skip
+    plan.update(tables, torch.tensor([length for length, _, _ in rows], device=device))
+    return plan, tables
+
+
+def chained(records, num_workers):
+    items = [Item(*record) for record in records.tolist()]
+    for index in range(num_workers):
+        while index != -1 and items[index].row != -1:
+            yield items[index]
+            index = items[index].link
+
+
+def parts_by_row(workspace):
+    """Each row's (slot, start, end, the row whose table is read)."""
+    stacks, parts = workspace.stacks, collections.defaultdict(list)
+    for item in chained(stacks.items, len(stacks.items) - len(stacks.claims)):
+        for claim in stacks.members[item.first_token, : item.num_queries].tolist():
+            slot = int(stacks.first_slots[claim]) + item.slot
+            start = min(max(item.start, int(stacks.claims[claim, 2])), item.end)
+            parts[claim // LEVELS.value].append((slot, start, item.end, item.row))
+    for item in chained(workspace.items, len(workspace.merges)):
+        parts[item.row].append((item.slot, item.start, item.end, item.row))
+    return {row: sorted(each) for row, each in parts.items()}
+
+
+@pytest.mark.usefixtures("eager_to_stack")
+@pytest.mark.parametrize(("seed", "window"), [(0, None), (1, None), (2, None), (3, 900)])
+def test_every_key_is_read_once_and_every_part_is_merged(device, seed, window):
+    rows = random_rows(random.Random(seed), 11, 1500)
+    plan, tables = planned(device, rows, ONE_KV_HEAD, window=window)
+    workspace, used_slots = plan._workspace, []
+    parts = parts_by_row(workspace)
+    records = torch.cat([workspace.merges, workspace.stacks.merges]).tolist()
+    merges = {
+        (merge.first_token, merge.first_slot, merge.num_parts)
+        for merge in (Merge(*record[:5]) for record in records)
+        if merge.num_parts != -1
+    }
+    assert found_stacks(plan)
+    for row, (length, _, _) in enumerate(rows):
+        keys = torch.cat([torch.arange(start, end) for _, start, end, _ in parts[row]])
+        assert keys.tolist() == list(range(length))[-(window or length) :]
+        for _, start, end, source in parts[row]:
+            columns = torch.arange(start, end) // 16
+            assert torch.equal(tables[source, columns], tables[row, columns])
+        slots = [slot for slot, *_ in parts[row]]
+        if slots != [-1]:
+            assert slots == list(range(slots[0], slots[0] + len(slots)))
+            merges.remove((row, slots[0], len(slots)))
+            used_slots += slots
+    assert not merges
+    assert len(set(used_slots)) == len(used_slots)
+    assert set(used_slots) <= set(range(len(workspace.partial_out)))
+
+
+def test_only_what_pays_is_stacked(device):
+    header, prompt = (3000, 0, 16), (8300, 1, 8192)
+    rows = [(3000, 0, 0), (8200, 0, 16), prompt, header, prompt, prompt]
+    assert found_stacks(planned(device, rows)[0]) == [(0, 8192, [1, 2, 4, 5])]
+    too_little = [(600, 0, 0), *[(600, 0, 512)] * 3]
+    assert found_stacks(planned(device, too_little)[0]) == []
+
+
+def test_a_batch_beyond_the_limit_and_a_group_that_fills_a_tile_are_not_searched(
+    device, monkeypatch
+):
+    rows = [(8300, 0, 0), *[(8300, 0, 8192)] * 3]
+    assert planned(device, rows, ONE_KV_HEAD | {"num_heads": 128})[0]._workspace.stacks is None
+    monkeypatch.setattr(tiles, "MAX_ROWS", 3)
+    assert planned(device, rows)[0]._workspace.stacks is None
+
+
+def test_share_prefixes_must_be_a_bool(device):
+    with pytest.raises(InvalidArgumentError, match="share_prefixes"):
+        planned(device, [(1, 0, 0)], share_prefixes="no")
+
+
+@pytest.mark.parametrize("target", PORTABLE)
+def test_the_kernels_compile(target):
+    compiled = compiled_kernels(target, "tests.attention.sharing.families:launch_every_kernel")
+    names = "claim group balance_stacks balance_rest stack split reduce_stacked"
+    assert compiled == {f"{name}_kernel" for name in names.split()}
