@@ -90,7 +90,7 @@ def _as_factor(scale: float | Tensor) -> float | Tensor:
 @torch.no_grad()
 def _attend(call: Call, *, batched: bool) -> None:
     q = call.q.flatten(0, -3)
-    out = q.new_zeros(*q.shape[:2], call.v_cache.shape[-1])
+    out = call.out.new_zeros(*q.shape[:2], call.v_cache.shape[-1])
     lse = None if call.lse is None else call.lse.new_full(q.shape[:2], -math.inf)
     spans = sorted(_spans(call), reverse=True)
     for group in _groups(call, spans) if batched else ([span] for span in spans):
