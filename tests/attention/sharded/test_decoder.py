@@ -2,10 +2,11 @@
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from pagedkv.attention import ShardedDecoder
 from pagedkv.attention.sharded import peers
-from pagedkv.errors import BackendError, InvalidArgumentError
+from pagedkv.errors import BackendError, InvalidArgumentError, RankLostError
 from tests.attention.reference import FP8, assert_close, make_batch, make_plan
 
 SIZES = {"max_batch_size": 3, "num_heads": 4, "v_head_dim": 32}
@@ -86,6 +87,16 @@ def test_bad_settings_are_refused_by_name(bad):
         ShardedDecoder(**SIZES | bad)
 
 
+@one_rank
+def test_a_decoder_does_not_keep_its_group_alive():
+    groups, batch = [dist.new_group(backend="gloo")], make_batch("cpu", [5])
+    decoder = ShardedDecoder(groups[0], **SIZES)
+    decoder(*batch.decode)
+    dist.destroy_process_group(groups.pop())
+    with pytest.raises(RankLostError, match="destroyed"):
+        decoder(*batch.decode)
+
+
 def test_a_process_group_is_needed():
     with pytest.raises(InvalidArgumentError, match="init_process_group"):
         ShardedDecoder(**SIZES)
@@ -114,3 +125,13 @@ def test_one_graph_serves_any_lengths_and_nothing_syncs(device, shape, fused):
         graph.replay()
         assert_close(result, batch.expected())
     decoder.check()
+
+
+@one_rank
+@pytest.mark.gpu
+def test_check_does_not_wait_for_nccl_past_the_timeout(device):
+    batch, decoder = make_batch(device, [5]), ShardedDecoder(**SIZES, timeout=0.01)
+    decoder(*batch.decode)
+    torch.cuda._sleep(10**9)  # cycles; stands for a collective that waits for a lost rank
+    with pytest.raises(RankLostError, match=r"within 0\.01 s"):
+        decoder.check()
