@@ -42,6 +42,7 @@ def _prop(call: Call, sampling: Sampling, card: Hardware, shape: HeadShape) -> N
         weigh_kernel, (lanes * workers,), device, qkv, *common,
         L=layout, PACK=chosen.pack, PDL=card.has_pdl,
         num_warps=chosen.warps, num_stages=arguments.stages(chosen.stages, call),
+        **({"maxnreg": chosen.registers} if chosen.registers else {}),
     )  # fmt: skip
     runtime.launch(
         draw_kernel, (batch_size, num_heads), device,

@@ -9,6 +9,8 @@ import torch
 from pagedkv.attention.runtime import Hardware
 from pagedkv.attention.tiles import HeadShape, _fixed_bytes, _stages, padded
 
+RUN_BYTES = 512  # of neighbouring heads, which are read together
+
 
 class Tiles(NamedTuple):
     """The settings of the pass over K, and of the kernel that follows it."""
@@ -27,25 +29,33 @@ class Tiles(NamedTuple):
 
 @functools.cache
 def prop_rule(card: Hardware, shape: HeadShape) -> Tiles:
-    rows, key_bytes = _rows(shape), sum(shape.key_parts) * shape.dtype.itemsize
+    """Two buffers of K, of about 64 KB where they fit, which keeps enough loads in flight."""
     exact = shape.dtype == torch.float32  # no tensor cores, so tiles cost registers
+    rows = padded(min(shape.group_size, 16 if exact or shape.head_dim > 256 else 64))
+    head_bytes = sum(shape.key_parts) * shape.dtype.itemsize  # fp8 is staged widened too
     pack = 1 if exact else math.gcd(shape.num_kv_heads, 4)
-    while pack > 1 and (pack * shape.group_size > rows or pack * key_bytes > 1024):
+    while pack > 1 and (pack * shape.group_size > rows or pack * head_bytes > RUN_BYTES):
         pack //= 2
-    room = card.shared_memory - pack * _fixed_bytes(shape, rows)
-    keys = 32 if exact else 64
-    while keys > 16 and 2 * keys * pack * key_bytes > room:
+    room, key_bytes = card.shared_memory - pack * _fixed_bytes(shape, rows), pack * head_bytes
+    keys = 32 if exact else 128
+    while keys > 16 and 3 * keys * key_bytes > room:
         keys //= 2
-    buffers = min(2, room // (keys * pack * key_bytes))
-    samples = min(128, 16384 // padded(shape.v_head_dim))
-    return Tiles(keys, rows, pack, False, 4, _stages(card, buffers), 1, samples, 8)
+    is_fp8 = shape.kv_dtype.itemsize == 1
+    return Tiles(
+        keys,
+        rows,
+        pack,
+        transposed=card.capability == 90 and keys >= 64 and not (exact or is_fp8),
+        warps=4,
+        stages=_stages(card, min(2, room // (keys * key_bytes) - 1)),
+        programs_per_sm=2 if is_fp8 or 6 * keys * key_bytes <= room else 1,
+        second_tile=min(128, 16384 // padded(shape.v_head_dim)),
+        second_warps=8,
+    )
 
 
 @functools.cache
 def flash_rule(card: Hardware, shape: HeadShape, keys: int) -> Tiles:
-    return Tiles(keys, 16, 1, False, 4, 1, 3, 16, 4)
-
-
-def _rows(shape: HeadShape) -> int:
-    narrow = shape.dtype == torch.float32 or shape.head_dim > 256
-    return padded(min(shape.group_size, 16 if narrow else 64))
+    """A tile's values cannot be asked for before its scores are known, so programs take turns."""
+    is_roomy = 2 * keys * shape.bytes_per_key <= card.shared_memory
+    return Tiles(keys, 16, 1, False, 4, 3 if is_roomy and card.capability else 1, 2, 16, 4)

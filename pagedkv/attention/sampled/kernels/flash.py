@@ -11,7 +11,7 @@ from pagedkv.attention.kernels import softmax
 from pagedkv.attention.kernels.pdl import release_successor, wait_for_predecessor
 from pagedkv.attention.kernels.reduce import _merge
 from pagedkv.attention.kernels.softmax import LN_2, Scaling, State
-from pagedkv.attention.kernels.split import _store_partial
+from pagedkv.attention.kernels.split import store_partial
 from pagedkv.attention.kernels.views import Keys, Operands, Partials, Results, load_heads, locate
 from pagedkv.attention.sampled.kernels import noise, scores
 from pagedkv.attention.sampled.kernels.scores import Tile
@@ -66,7 +66,7 @@ def flash_kernel(
                     state, tile, source, lane.valid, offsets, budget, queries.main.dtype, L
                 )
             slots = (row + lane.worker).to(tl.int64) * L.num_heads + lane.heads
-            _store_partial(partials, slots, lane.valid, softmax.finish(state, scaling, L), L)
+            store_partial(partials, slots, lane.valid, softmax.finish(state, scaling, L), L)
         remaining -= end - start
         row, start = row + 1, tl.zeros_like(start)
 
