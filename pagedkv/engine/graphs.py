@@ -43,11 +43,20 @@ class Graphs:
     All graphs share one pool of memory, so the results of a replay last only until the next.
     """
 
-    def __init__(self, forward: Forward, shapes: Iterable[Shape]) -> None:
+    def __init__(self, forward: Forward, shapes: Iterable[Shape], *, warm_each: bool) -> None:
+        """A plain call comes first for each shape, or else for the first shape of each kind.
+
+        That call allocates whatever outlives it, which a capture must not do. It takes as long as
+        the capture, and Triton can compile without it, but `torch.compile` cannot.
+        """
         pool = torch.cuda.graph_pool_handle()
         self._graphs: dict[Shape, tuple[torch.cuda.CUDAGraph, tuple[Tensor, ...]]] = {}
+        warm_kinds = set()
         for shape in shapes:
-            forward(shape)  # compiles, and allocates whatever outlives the call
+            kind = shape.is_decode, shape.shares_prefixes
+            if warm_each or kind not in warm_kinds:
+                forward(shape)
+                warm_kinds.add(kind)
             graph = torch.cuda.CUDAGraph()
             # torch.cuda.graph() would sync and empty the allocator's cache for every graph.
             graph.capture_begin(pool, capture_error_mode="thread_local")

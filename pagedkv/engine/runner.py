@@ -11,6 +11,7 @@ from pagedkv.cache import KVCache
 from pagedkv.engine.attend import PagedAttend
 from pagedkv.engine.graphs import Buckets, Graphs
 from pagedkv.engine.model import LoadedModel
+from pagedkv.engine.model.decoder import Decoder
 from pagedkv.engine.options import Limits
 from pagedkv.engine.policy import AttentionPolicy
 from pagedkv.engine.request import Request
@@ -88,7 +89,8 @@ class Runner:
                 if self._policy.backend not in ("torch", "triton"):  # it may refuse this model
                     self._forward(Shape(1, 1, is_decode=True))
             elif use_graphs:
-                self._graphs = Graphs(self._forward, self._buckets.largest_first())
+                shapes, is_ours = self._buckets.largest_first(), isinstance(self._model, Decoder)
+                self._graphs = Graphs(self._forward, shapes, warm_each=not is_ours)
             else:
                 for shape in self._buckets.largest_first():
                     self._forward(shape)

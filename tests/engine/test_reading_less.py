@@ -53,7 +53,7 @@ def sharing_steps(monkeypatch):
 
 def test_sharing_changes_no_result_in_decode_steps_or_beside_a_prompt(device, sharing_steps):
     prompts = [text(48, 0) + text(2, seed) for seed in (1, 2, 3)] + [text(9, 4)]
-    params = [greedy(5), greedy(3), greedy(2), greedy(2)]
+    params = [greedy(4), greedy(4), greedy(2), greedy(2)]
     expected = run(LLM("toy", device="cpu", max_num_seqs=3, **SMALL), prompts, params)
     assert not sharing_steps  # the torch back end has no plans
     llm = LLM("toy", device=device, attention_backend="triton", max_num_seqs=3, **SMALL)
