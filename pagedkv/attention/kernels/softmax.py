@@ -22,6 +22,7 @@ from pagedkv.attention.kernels.views import (
     distance,
     find_keys,
     load_heads,
+    load_pairs,
     locate,
     store_heads,
     unpack,
@@ -51,6 +52,7 @@ class Layout:
     keys: tl.constexpr
     transposed: tl.constexpr
     dot_bits: tl.constexpr  # 0 multiplies in the dtype of q; 16 and 32 in that kind of float
+    paired: tl.constexpr  # V is fp8, and is read by `load_pairs`
 
 
 class Scaling(NamedTuple):
@@ -152,6 +154,8 @@ def attend(
     KEY_AXIS: tl.constexpr = 0 if L.transposed else 1
     ROW_AXIS: tl.constexpr = 1 - KEY_AXIS
     acc, largest, total = state
+    if L.paired:
+        acc, acc_odd = acc.reshape(L.rows, L.v_tile // 2, 2).split()
     visible_end = tl.minimum(queries.end, end)
     steps, head = unpack(source, tl.arange(0, L.keys))  # the same in every tile
     keys_per_tile = tl.full([], L.keys, tl.int32)
@@ -186,16 +190,21 @@ def attend(
         total = total * decay + tl.sum(weights, KEY_AXIS)
         acc *= tl.expand_dims(decay, KEY_AXIS)
 
+        v_distance = k_distance if L.same_strides else distance(source.v, blocks, offsets, head)
+        v_heads = source.v.data + v_distance
         if L.reuses_keys:
             v = k
+        elif L.paired:
+            v, v_odd = load_pairs(v_heads, valid, L.v_tile, L.v_head_dim)
+            acc_odd = tl.dot(weights.to(v.dtype), v_odd, acc_odd * decay[:, None])
         else:
-            v_distance = k_distance if L.same_strides else distance(source.v, blocks, offsets, head)
-            v_heads = source.v.data + v_distance
             v = load_heads(source.v, v_heads, valid, 0, L.v_tile, L.v_head_dim).to(k.dtype)
         if L.transposed:
             acc = tl.dot(v.T, weights.to(v.dtype), acc, input_precision="ieee")
         else:
             acc = tl.dot(weights.to(v.dtype), v, acc, input_precision="ieee")
+    if L.paired:
+        acc = tl.interleave(acc, acc_odd)
     return State(acc, largest, total)
 
 

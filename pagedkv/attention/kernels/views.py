@@ -105,6 +105,28 @@ def load_heads(
 
 
 @triton.jit
+def load_pairs(
+    heads: tl.tensor, valid: tl.tensor, SIZE: tl.constexpr, HEAD_DIM: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The even and the odd elements of contiguous fp8 heads, in fp16: [heads, SIZE / 2] each.
+
+    Tensor cores take V transposed, and shared memory transposes only 16-bit elements in bulk.
+    """
+    words = tl.multiple_of(heads.to(tl.pointer_type(tl.uint16), bitcast=True), 16)
+    pairs = load_heads(View(words, 0, 0, 0, 1), words, valid, 0, SIZE // 2, HEAD_DIM // 2)
+    return tl.inline_asm_elementwise(
+        "{ .reg .b32 sorted; .reg .b16 even, odd;"
+        "prmt.b32 sorted, $2, 0, 0x3120; mov.b32 {even, odd}, sorted;"
+        "cvt.rn.f16x2.e4m3x2 $0, even; cvt.rn.f16x2.e4m3x2 $1, odd; }",
+        "=r,=r,r",
+        [pairs],
+        dtype=(tl.float16, tl.float16),
+        is_pure=True,
+        pack=2,
+    )
+
+
+@triton.jit
 def store_heads(
     view: View, heads: tl.tensor, valid: tl.tensor, values: tl.tensor, HEAD_DIM: tl.constexpr
 ) -> None:

@@ -71,12 +71,32 @@ def block_size(call: Call) -> int:
 def layout(call: Call, rows: int, keys: int, *, transposed: bool = False) -> Layout:
     paging = block_size(call), call.k_cache.stride() == call.v_cache.stride()
     card = runtime.hardware(call.q.device)
-    return _layout(card, head_shape(call), paging, (rows, keys, transposed))
+    shape = head_shape(call)
+    paired = shape.kv_dtype == FP8 and rows == 16 and not transposed and _has_pairs(card, call)
+    return _layout(card, shape, paging, (rows, keys, transposed), paired)
+
+
+def _has_pairs(card: Hardware, call: Call) -> bool:
+    """Whether `load_pairs` can read this fp8 V: it widens to fp16, and loads 16 bytes at a time."""
+    values = call.v_cache
+    *outer, dim = values.stride()
+    return (
+        card.capability >= 89
+        and call.q.dtype != torch.float32
+        and not values_in_keys(call.k_cache, values)
+        and dim == 1
+        and values.shape[3] >= 32
+        and all(size % 16 == 0 for size in (values.data_ptr(), values.shape[3], *outer))
+    )
 
 
 @functools.cache
 def _layout(
-    card: Hardware, shape: HeadShape, paging: tuple[int, bool], tile: tuple[int, int, bool]
+    card: Hardware,
+    shape: HeadShape,
+    paging: tuple[int, bool],
+    tile: tuple[int, int, bool],
+    paired: bool,
 ) -> Layout:
     dot_bits = 0
     if shape.dtype == torch.bfloat16 and card.name == "interpreter":
@@ -94,5 +114,6 @@ def _layout(
         *paging,
         *tile,
         dot_bits,
+        paired,
     )
     return Layout(*map(tl.constexpr, fields))
