@@ -16,7 +16,7 @@ from pagedkv.attention.sharded.kernel import MAX_CHANNELS, Shape, exchange_kerne
 from pagedkv.attention.sharded.part import Part
 from pagedkv.errors import RankLostError
 
-TILE = 256  # elements that a program moves at a time
+TILE = 1024  # elements that a program moves at a time
 ALIGNMENT = 32  # elements: a cache line
 
 

@@ -22,7 +22,7 @@ from pagedkv.attention.kernels.pdl import release_successor, wait_for_predecesso
 from pagedkv.attention.kernels.softmax import LOG2_E, LOWEST, MINUS_INF, normalise, store_result
 from pagedkv.attention.kernels.views import Results
 
-MAX_CHANNELS = tl.constexpr(1024)  # few enough to be resident together
+MAX_CHANNELS = tl.constexpr(512)  # all are resident at once on 64 SMs, whatever their registers
 ROW_BITS = tl.constexpr(21)  # a flag holds a call's number, and below it the batch size
 
 
@@ -67,24 +67,24 @@ def exchange_kernel(
 ) -> None:
     """A channel's counter is its number of calls so far, or -1 - r once it has lost rank r."""
     channel, num_pairs = tl.program_id(0), batch_size * S.num_heads
+    start, step = channel * S.pairs, tl.num_programs(0) * S.pairs
+    release_successor(PDL)
     wait_for_predecessor(PDL)
     count = tl.load(counters + channel)
+    tile = _load_tile(part_out, part_lse, start, num_pairs, S)  # early, to hide its latency
     side = (count & 1) * S.num_ranks
-    start, step = channel * S.pairs, tl.num_programs(0) * S.pairs
 
     # A channel that has given up stays silent: it could overwrite what a slow rank has yet to read.
     if count >= 0:
         for first in range(start, num_pairs, step):
-            _send(part_out, part_lse, inboxes, side + rank, first, num_pairs, S)
+            _send(tile, inboxes, side + rank, first, num_pairs, S)
+            tile = _load_tile(part_out, part_lse, first + step, num_pairs, S)
         flag = ((count + 1) << ROW_BITS) + batch_size
         _raise_flags(inboxes, side + rank, flag, S)
         missing = _await_flags(own_inbox, side, flag, timeout_ms, S)
         count = tl.where(missing < 0, count + 1, -1 - missing)
         tl.store(counters + channel, count)
 
-    # Not sooner: the next kernel would fill the SMs, and keep out work of another stream that
-    # some rank is waiting for.
-    release_successor(PDL)
     for first in range(start, num_pairs, step):
         _merge(results, own_inbox, side, first, num_pairs, count < 0, S)
 
@@ -97,9 +97,19 @@ def _slot(inbox: tl.tensor, index: tl.tensor, S: tl.constexpr) -> Slot:
 
 
 @triton.jit
+def _load_tile(
+    out: tl.tensor, lse: tl.tensor, first: tl.tensor, num_pairs: tl.tensor, S: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    pairs, dims = first + tl.arange(0, S.pairs), tl.arange(0, S.dims)[None, :]
+    valid = pairs < num_pairs
+    mask = valid[:, None] & (dims < S.v_head_dim)
+    tile = tl.load(out + pairs[:, None] * S.v_head_dim + dims, mask=mask, other=0.0)
+    return tile, tl.load(lse + pairs, mask=valid)
+
+
+@triton.jit
 def _send(
-    part_out: tl.tensor,
-    part_lse: tl.tensor,
+    tile: tl.tuple,
     inboxes: tl.tuple,
     index: tl.tensor,
     first: tl.tensor,
@@ -108,13 +118,10 @@ def _send(
 ) -> None:
     pairs, dims = first + tl.arange(0, S.pairs), tl.arange(0, S.dims)[None, :]
     valid = pairs < num_pairs
-    mask = valid[:, None] & (dims < S.v_head_dim)
-    out = tl.load(part_out + pairs[:, None] * S.v_head_dim + dims, mask=mask)
-    lse = tl.load(part_lse + pairs, mask=valid)
     for receiver in tl.static_range(S.num_ranks):
         slot = _slot(inboxes[receiver], index, S)
-        tl.store(slot.out + pairs[:, None] * S.dims + dims, out, mask=mask)
-        tl.store(slot.lse + pairs, lse, mask=valid)
+        tl.store(slot.out + pairs[:, None] * S.dims + dims, tile[0], mask=valid[:, None])
+        tl.store(slot.lse + pairs, tile[1], mask=valid)
 
 
 @triton.jit

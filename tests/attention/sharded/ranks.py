@@ -34,7 +34,7 @@ def append_loop(rank, device, *, fused, num_steps, dtype=torch.float16, group=No
         BlockTableManager(capacity, BLOCK_SIZE) for _ in range(dist.get_world_size(group))
     )
     ours = tables.shards[rank]
-    decoder = ShardedDecoder(group, **SIZES, fused=fused, timeout=60)
+    decoder = ShardedDecoder(group, **SIZES, fused=fused)
 
     def append(row, num_tokens):
         new = whole[:, row, tables.length(row) :][:, :num_tokens]
@@ -77,7 +77,7 @@ def cancelling_shards(rank, device, *, fused):
     v = torch.tensor([1000.0, 1004.0, -1000.0, -1000.0])[:, None, None].expand_as(k)
     q, k, v = (each.to(device, torch.bfloat16) for each in (q, k, v))
     caches = (each.chunk(2)[rank][None] for each in (k, v))
-    decoder = ShardedDecoder(**SIZES, fused=fused, timeout=60)
+    decoder = ShardedDecoder(**SIZES, fused=fused)
     result = decoder(q, *caches, None, torch.tensor([2], device=device), return_lse=True)
     assert_close(result, attention(q, k, v))
     dist.barrier()
@@ -86,7 +86,7 @@ def cancelling_shards(rank, device, *, fused):
 def lose_rank_1(rank, device, *, fused, killed):
     """Rank 1 dies, or lives on but makes no more calls. Returns what the others were told."""
     batch = make_batch(device, [5], heads=(HEADS, KV_HEADS), dims=(DIM, DIM))
-    patient = ShardedDecoder(**SIZES, fused=fused, timeout=60)  # waits out the compilation
+    patient = ShardedDecoder(**SIZES, fused=fused)  # waits out the compilation
     decoder = ShardedDecoder(**SIZES, fused=fused, timeout=1)
     survivors = dist.new_group([r for r in range(dist.get_world_size()) if r != 1 or not killed])
     patient(*batch.decode)

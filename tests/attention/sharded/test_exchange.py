@@ -60,7 +60,7 @@ def test_a_part_of_another_batch_size_is_not_merged(device):
             end.check()
 
 
-@pytest.mark.parametrize("shape", [(3, 5, 80), (1, 1, 1), (70, 32, 128)], ids=str)
+@pytest.mark.parametrize("shape", [(3, 5, 80), (1, 1, 1), (300, 32, 128)], ids=str)
 def test_the_last_of_three_ranks_merges_any_shape(device, shape):
     if shape[0] > 3 and device.type == "cpu":
         pytest.skip("a channel with several tiles takes too long to interpret")
