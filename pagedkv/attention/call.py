@@ -63,7 +63,9 @@ class Stacks(NamedTuple):
     members: Tensor  # [names, stack size]: its claims
     num_parts: Tensor  # [names]: into which it is cut
     items: Tensor  # [workers + names, record]: the key ranges that each worker attends to
-    merges: Tensor  # [rows, record]: the parts of each row that is in a stack
+    row_parts: Tensor  # [rows, record]: the slots of each row that is in a stack
+    partial_out: Tensor  # [slots, heads, v_dim]
+    partial_lse: Tensor  # [slots, heads], base 2
 
 
 class Workspace(NamedTuple):

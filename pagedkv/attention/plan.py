@@ -60,9 +60,11 @@ class DecodePlan:
         if backends.runs_on("triton", self.device):
             from pagedkv.attention.launch import split_kv
 
+            max_keys = min(self.max_seq_len, self.window or self.max_seq_len)
+            searched = stack_tiles.searched_sizes(self._shape, self.max_batch_size, max_keys)
             self._schedules = split_kv.prepare_plan(
                 self._shape, self.max_batch_size, self.max_seq_len, self.device,
-                share=share_prefixes,
+                searched if share_prefixes else range(0),
             )  # fmt: skip
 
     def update(self, block_tables: Tensor | None, seq_lens: Tensor) -> None:
@@ -79,8 +81,7 @@ class DecodePlan:
                 continue
             seq_lens, traced = checks.unit_stride(seq_lens), dispatch.is_traced(seq_lens)
             settings = self.window, row_cost, min_keys
-            searchable = 1 < batch_size <= stack_tiles.MAX_ROWS
-            if workspace.stacks and block_tables is not None and searchable:
+            if workspace.stacks and block_tables is not None:
                 self._workspace = workspace
                 (_schedule_stacks_op if traced else _schedule_stacks)(
                     workspace.buffers, checks.unit_stride(block_tables), seq_lens, self.block_size,

@@ -95,6 +95,3 @@ def store_partial(
     dims = tl.arange(0, L.v_tile)[None, :]
     tl.store(partials.out + index[:, None] * L.v_tile + dims, result[0], mask=valid[:, None])
     tl.store(partials.lse + index, result[1], mask=valid)
-
-
-_store_partial = store_partial  # TODO: remove once sampled/kernels/flash.py uses the new name

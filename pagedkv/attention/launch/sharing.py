@@ -1,6 +1,7 @@
 """Shared prefixes: find the stacks, and launch the two kernels that a decode call then adds."""
 
 import torch
+import triton
 from torch import Tensor
 
 from pagedkv.attention import runtime
@@ -11,10 +12,11 @@ from pagedkv.attention.kernels.views import Partials
 from pagedkv.attention.launch import arguments
 from pagedkv.attention.runtime import Hardware
 from pagedkv.attention.sharing import tiles
-from pagedkv.attention.sharing.attend import reduce_stacked_kernel, stack_kernel
+from pagedkv.attention.sharing.attend import stack_kernel
 from pagedkv.attention.sharing.find import LEVELS, claim_kernel, group_kernel
+from pagedkv.attention.sharing.reduce import reduce_stacked_kernel
 from pagedkv.attention.sharing.schedule import balance_rest_kernel, balance_stacks_kernel
-from pagedkv.attention.tiles import DecodeTiles, HeadShape
+from pagedkv.attention.tiles import DecodeTiles, HeadShape, padded
 
 _PLANNING = {"num_warps": 8, "num_stages": 1}
 
@@ -22,14 +24,15 @@ _PLANNING = {"num_warps": 8, "num_stages": 1}
 def allocate(
     card: Hardware, shape: HeadShape, max_batch_size: int, device: torch.device
 ) -> Stacks | None:
-    """Room for the stacks of a plan, or None if no stack could have two rows."""
+    """Room for the stacks of a plan, or None if a tile cannot hold the heads of two rows."""
     chosen = tiles.stack_tiles(card, shape)
     stack_size = chosen.rows // shape.group_size
-    if min(stack_size, max_batch_size) < 2:
+    if stack_size < 2:
         return None
-    workers = max(1, card.num_sms * chosen.programs_per_sm // shape.num_kv_heads)
-    rows = min(max_batch_size, tiles.MAX_ROWS)
-    claims, record = rows * LEVELS.value, RECORD_SIZE.value
+    workers = max(1, card.num_sms // shape.num_kv_heads)
+    claims, record = max_batch_size * LEVELS.value, RECORD_SIZE.value
+    slots = claims + (workers - 1) * stack_size  # each cut adds one for each member of a stack
+    partial_lse = torch.empty(slots, shape.num_heads, dtype=torch.float32, device=device)
 
     def new(*size: int) -> Tensor:  # calls that are replayed before the first update find no work
         return torch.full(size, NONE.value, dtype=torch.int32, device=device)
@@ -42,14 +45,12 @@ def allocate(
         members=new(claims, stack_size),
         num_parts=new(claims),
         items=new(workers + claims, record),
-        merges=new(rows, record),
+        row_parts=new(max_batch_size, record),
+        partial_out=partial_lse.new_empty(
+            *partial_lse.shape, padded(shape.v_head_dim), dtype=shape.dtype if tiles.HALF else None
+        ),
+        partial_lse=partial_lse,
     )
-
-
-def count_slots(stacks: Stacks, batch_size: int) -> int:
-    """The most slots that stacks add: one for each claim and row, and a stack's at each cut."""
-    rows = min(batch_size, stacks.merges.shape[0])
-    return rows * (LEVELS.value + 1) + (_count_workers(stacks) - 1) * stacks.members.shape[1]
 
 
 def schedule(
@@ -60,7 +61,7 @@ def schedule(
     items, merges, _, _, stacks = workspace
     assert stacks is not None
     device, batch_size, stack_size = seq_lens.device, seq_lens.shape[0], stacks.members.shape[1]
-    rows = max(256, 1 << (stacks.merges.shape[0] - 1).bit_length())  # fewer would be no faster
+    rows = max(256, 1 << (stacks.row_parts.shape[0] - 1).bit_length())  # fewer would be no faster
     common = {"ROWS": rows, "PDL": runtime.hardware(device).has_pdl, **_PLANNING}
     runtime.launch(
         claim_kernel, (batch_size,), device,
@@ -81,42 +82,40 @@ def schedule(
     )  # fmt: skip
 
 
-def attend(call: Call, workspace: Workspace, stacks: Stacks) -> None:
+def attend(call: Call, stacks: Stacks) -> None:
     """Attend to the shared keys. Split-KV's first stage comes next, and then `reduce`."""
     device = call.q.device
     card, shape = runtime.hardware(device), arguments.head_shape(call)
     chosen = tiles.stack_tiles(card, shape)
-    narrow = None
-    if chosen.narrow:
-        narrow = arguments.layout(call, *chosen.narrow[:2], transposed=chosen.narrow[2])
+    limit = {"maxnreg": chosen.registers} if chosen.registers else {}  # only NVIDIA knows it
     runtime.launch(
         stack_kernel, (_count_workers(stacks) * shape.num_kv_heads,), device,
-        arguments.qkv(call), Partials(workspace.partial_out, workspace.partial_lse), stacks,
-        call.block_tables, arguments.table_stride(call), arguments.scaling(call),
-        call.batch_size, call.capacity, call.k_cache.shape[0],
-        WIDE=arguments.layout(call, chosen.rows, chosen.keys), NARROW=narrow,
-        STACK=stacks.members.shape[1], WINDOWED=call.window is not None,
-        PREFETCH=chosen.prefetch, PDL=card.has_pdl,
-        num_warps=chosen.warps, num_stages=chosen.stages,
-        **({"maxnreg": chosen.registers} if chosen.registers else {}),
+        arguments.qkv(call), stacks, call.block_tables, arguments.table_stride(call),
+        arguments.scaling(call),
+        L=arguments.layout(call, chosen.rows, chosen.keys), STACK=stacks.members.shape[1],
+        WINDOWED=call.window is not None, PDL=card.has_pdl,
+        num_warps=chosen.warps, num_stages=chosen.stages, **limit,
     )  # fmt: skip
 
 
 def reduce(
-    call: Call, workspace: Workspace, stacks: Stacks, layout: Layout, split: DecodeTiles,
-    per_cut: int,
-) -> None:  # fmt: skip
-    device, (num_rows, num_heads, _) = call.q.device, call.q.shape
+    call: Call, workspace: Workspace, layout: Layout, split: DecodeTiles, per_cut: int
+) -> None:
+    """In place of split-KV's second stage, which has the settings `split`."""
+    _, merges, partial_out, partial_lse, stacks = workspace
+    assert stacks is not None
+    device, (_, num_heads, v_tile) = call.q.device, partial_out.shape
     card = runtime.hardware(device)
     chosen = tiles.stack_tiles(card, arguments.head_shape(call))
-    num_cuts = workspace.merges.shape[0] - 1
-    per_row = max(1, min(card.num_sms * chosen.reduce_programs_per_sm // num_rows, num_heads))
+    heads = max(1, split.reduce_warps * chosen.reduce_width // v_tile)
+    num_rows, num_cuts = call.batch_size, merges.shape[0] - 1
+    programs = max(num_rows * triton.cdiv(num_heads, heads), num_cuts * per_cut)
     runtime.launch(
-        reduce_stacked_kernel, (max(num_cuts * per_cut, num_rows * per_row),), device,
-        Partials(workspace.partial_out, workspace.partial_lse), workspace.merges, stacks.merges,
-        arguments.results(call), num_cuts, per_cut, num_rows, per_row,
-        L=layout, CUT_TILE=split.reduce_tile, ROW_TILE=chosen.reduce_tile, PDL=card.has_pdl,
-        num_warps=split.reduce_warps, num_stages=1,
+        reduce_stacked_kernel, (programs,), device,
+        Partials(stacks.partial_out, stacks.partial_lse), Partials(partial_out, partial_lse),
+        stacks.row_parts, merges, arguments.results(call), num_rows, num_cuts, per_cut,
+        L=layout, HEADS=heads, PARTS=chosen.reduce_parts, TILE=split.reduce_tile,
+        PDL=card.has_pdl, num_warps=split.reduce_warps, num_stages=1,
     )  # fmt: skip
 
 

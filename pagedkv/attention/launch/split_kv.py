@@ -10,7 +10,7 @@ import triton
 from torch import Tensor
 
 from pagedkv.attention import runtime, tiles
-from pagedkv.attention.call import Call, Schedule, Splitting, Workspace
+from pagedkv.attention.call import Call, Schedule, Splitting, Stacks, Workspace
 from pagedkv.attention.hopper import mla
 from pagedkv.attention.kernels.reduce import reduce_kernel
 from pagedkv.attention.kernels.schedule import RECORD_SIZE, balance_kernel, cut_evenly_kernel
@@ -18,6 +18,7 @@ from pagedkv.attention.kernels.split import split_kernel
 from pagedkv.attention.kernels.views import MAX_PACK, Partials
 from pagedkv.attention.launch import arguments, sharing
 from pagedkv.attention.runtime import Hardware
+from pagedkv.attention.sharing.tiles import split_tiles
 from pagedkv.attention.tiles import SHORT_QUERIES, DecodeTiles, HeadShape, padded
 
 INVARIANT_MAX_SPLITS = 32
@@ -53,13 +54,13 @@ def decode(call: Call, splitting: Splitting) -> None:
     else:
         max_seq_len = max_seq_len or call.capacity
         chosen = tiles.decode_tiles(card, shape, call.batch_size, max_seq_len)
+        if workspace and workspace.stacks and num_splits is None:
+            chosen = split_tiles(chosen, call.batch_size)
     setup = _setup(card, shape, chosen, 1)
-    # A tuned number of splits was not measured with stacks.
-    tuned_splits = None if workspace and workspace.stacks else chosen.num_splits
     if batch_invariant and num_splits is None:
         most = min(INVARIANT_MAX_SPLITS, setup.workers, call.capacity // INVARIANT_MIN_KEYS)
         workspace = _cut_evenly(call, setup, max(most, 1), INVARIANT_MIN_KEYS)
-    elif num_splits := num_splits or tuned_splits:
+    elif num_splits := num_splits or chosen.num_splits:
         workspace = _cut_evenly(call, setup, num_splits, 1)
     elif workspace is None:
         workspace = _balance_call(call, setup)
@@ -74,21 +75,27 @@ def short_rows(call: Call) -> None:
 
 
 def prepare_plan(
-    shape: HeadShape, max_batch_size: int, max_seq_len: int, device: torch.device, *, share: bool
+    shape: HeadShape, max_batch_size: int, max_seq_len: int, device: torch.device, searched: range
 ) -> list[Schedule]:
-    """A workspace for each range of batch sizes that is scheduled alike."""
-    card = runtime.hardware(device)
-    stacks = sharing.allocate(card, shape, max_batch_size, device) if share else None
+    """A workspace for each range of batch sizes that is scheduled alike.
 
-    def setup_for(batch_size: int) -> _Setup:
-        return _setup(card, shape, tiles.decode_tiles(card, shape, batch_size, max_seq_len), 1)
+    Those of the sizes that are `searched` for shared prefixes have stacks.
+    """
+    card = runtime.hardware(device)
+    stacks = sharing.allocate(card, shape, searched[-1], device) if searched else None
+
+    def setup_for(batch_size: int) -> tuple[_Setup, bool]:
+        chosen = tiles.decode_tiles(card, shape, batch_size, max_seq_len)
+        stacked = stacks is not None and batch_size in searched
+        return _setup(
+            card, shape, split_tiles(chosen, batch_size) if stacked else chosen, 1
+        ), stacked
 
     sizes = [min(2**power, max_batch_size) for power in range(max_batch_size.bit_length() + 1)]
     schedules = []
-    for setup, alike in itertools.groupby(sizes, setup_for):
+    for (setup, stacked), alike in itertools.groupby(sizes, setup_for):
         largest = max(alike)
-        more_slots = sharing.count_slots(stacks, largest) if stacks else 0
-        workspace = _balanced_workspace(setup, largest, device, more_slots)._replace(stacks=stacks)
+        workspace = _balanced_workspace(setup, largest, device, stacks if stacked else None)
         # Calls that are replayed before the first update then find no work, rather than garbage.
         workspace.items.fill_(-1)
         workspace.merges.fill_(-1)
@@ -153,11 +160,15 @@ def _cut_evenly(call: Call, setup: _Setup, max_parts: int, min_keys: int) -> Wor
 
 
 def _balanced_workspace(
-    setup: _Setup, batch_size: int, device: torch.device, more_slots: int = 0
+    setup: _Setup, batch_size: int, device: torch.device, stacks: Stacks | None = None
 ) -> Workspace:
-    """Only a worker's first and last item can be part of a split row, hence two slots each."""
-    slots = 2 * setup.workers + more_slots
-    return _allocate(setup, setup.workers, setup.workers + batch_size, slots, device)
+    """Only a worker's first and last item can be part of a split row, hence two slots each.
+
+    A row that is in a stack needs one even if it is whole.
+    """
+    slots = 2 * setup.workers + (batch_size if stacks else 0)
+    workspace = _allocate(setup, setup.workers, setup.workers + batch_size, slots, device)
+    return workspace._replace(stacks=stacks)
 
 
 def _allocate(
@@ -180,7 +191,7 @@ def _attend(call: Call, setup: _Setup, workspace: Workspace, *, may_split: bool)
     results = arguments.results(call)
     partials = Partials(workspace.partial_out, workspace.partial_lse)
     if workspace.stacks:
-        sharing.attend(call, workspace, workspace.stacks)
+        sharing.attend(call, workspace.stacks)
     if mla.supports(call):
         mla.run(call, workspace)
     else:
@@ -196,7 +207,7 @@ def _attend(call: Call, setup: _Setup, workspace: Workspace, *, may_split: bool)
     per_cut = card.num_sms * chosen.reduce_programs_per_sm // max(workers - 1, 1)
     per_cut = max(1, min(per_cut, queries * shape.num_heads))
     if workspace.stacks:
-        sharing.reduce(call, workspace, workspace.stacks, layout, chosen, per_cut)
+        sharing.reduce(call, workspace, layout, chosen, per_cut)
     elif may_split and workers > 1:
         runtime.launch(
             reduce_kernel, (workers - 1, per_cut), device,

@@ -1,9 +1,4 @@
-"""Balance the stacks over their workers, and then what is left of each row over split-KV's.
-
-A row that is in a stack leaves all its partial results in consecutive slots, for one merge:
-
-    slots   | parts of its first stack | parts of its second | parts of its own keys |
-"""
+"""Balance the stacks over their workers, and then what is left of each row over split-KV's."""
 
 import triton
 import triton.language as tl
@@ -11,8 +6,9 @@ import triton.language as tl
 from pagedkv.attention.call import Stacks
 from pagedkv.attention.kernels import schedule
 from pagedkv.attention.kernels.pdl import release_successor, wait_for_predecessor
-from pagedkv.attention.kernels.schedule import GRAIN, NONE, Item, Merge
+from pagedkv.attention.kernels.schedule import GRAIN, NONE, Item
 from pagedkv.attention.sharing.find import LEVELS, load_claim
+from pagedkv.attention.sharing.reduce import RowParts
 
 STACK_GRAIN = tl.constexpr(128)  # whole tiles, since a part of one takes as long
 
@@ -70,17 +66,18 @@ def balance_rest_kernel(
 
     share = schedule.take_share(items, merges, rest.end - rest.start, active, row_cost, min_keys)
     spread = schedule.spread_rows(rest, active, share, 0, tl.num_programs(0), row_cost)
-    stack_parts = tl.sum(claim_parts, 1)
-    stacked, split = stack_parts > 0, spread.num_parts > 1
-    added = tl.where(stacked, stack_parts + 1, 0)  # its own keys need a slot even if not split
-    first_slot = 2 * spread.first_worker + tl.cumsum(added) - added
-    own_slot = tl.where(stacked | split, first_slot + stack_parts, NONE)
-    schedule.store_items(items, rest, spread, share, own_slot, GRAIN)
-    schedule.store_cut(merges, rest, spread, share, tl.where(stacked, NONE, own_slot))
+    num_shared = tl.sum(claim_parts, 1)
+    stacked = num_shared > 0  # such a row needs a slot even if it is not split, and has no cuts
+    first_own = 2 * spread.first_worker + tl.cumsum(stacked.to(tl.int32)) - stacked.to(tl.int32)
+    first_own = tl.where(stacked | (spread.num_parts > 1), first_own, NONE)
+    schedule.store_items(items, rest, spread, share, first_own, GRAIN)
+    schedule.store_cut(merges, rest, spread, share, tl.where(stacked, NONE, first_own))
 
     if tl.program_id(0) == 0:
-        claim_slots = first_slot.to(tl.int32)[:, None] + tl.cumsum(claim_parts, 1) - claim_parts
-        tl.store(stacks.first_slots + claims, claim_slots, mask=names != NONE)
-        num_parts = tl.where(stacked, stack_parts + spread.num_parts, NONE)
-        merge = Merge(num_parts, first_slot, tl.zeros_like(rows), rows, row.num_queries)
-        schedule.store_records(stacks.merges, rows, merge, active)
+        first_shared = tl.cumsum(num_shared) - num_shared
+        first_slots = first_shared[:, None] + tl.cumsum(claim_parts, 1) - claim_parts
+        tl.store(stacks.first_slots + claims, first_slots, mask=names != NONE)
+        parts = RowParts(
+            tl.where(stacked, num_shared, NONE), first_shared, spread.num_parts, first_own
+        )
+        schedule.store_records(stacks.row_parts, rows, parts, active)

@@ -1,39 +1,51 @@
 """The launch settings of stacked attention, and the estimates that decide where it pays."""
 
 import functools
+import math
 from typing import NamedTuple
 
 import torch
 
 from pagedkv.attention import tiles
 from pagedkv.attention.runtime import Hardware
-from pagedkv.attention.tiles import HeadShape
+from pagedkv.attention.tiles import DecodeTiles, HeadShape, padded
 
 MAX_ROWS = 2048  # the search compares all pairs of rows, so a larger batch is not searched
-MIN_GAIN_BYTES = 48 << 20  # a second stage has to start, and repeated reads partly hit L2 anyway
+MIN_GAIN_BYTES = 64 << 20  # a second stage has to start, and repeated reads partly hit L2 anyway
 STACK_COST = 256  # what starting a stack takes, in keys
 MIN_KEYS = 128  # of a worker's share
+PACK = 4
+HALF = False
 
 
 class StackTiles(NamedTuple):
-    """The settings of the stack kernel and of its reduce."""
+    """The settings of the stack kernel, and of the merge of its results."""
 
     rows: int  # (member, head) pairs in a tile
     keys: int
     warps: int
     stages: int
-    programs_per_sm: int = 1
-    narrow: tuple[int, int, bool] | None = None  # rows, keys and transposition for small stacks
-    prefetch: int = 0
     registers: int | None = None  # the most for a thread
-    reduce_tile: int = 1024
-    reduce_programs_per_sm: int = 16
+    reduce_width: int = 256  # elements of a row for one warp
+    reduce_parts: int = 4  # that it loads at once
 
 
 @functools.cache
 def stack_tiles(card: Hardware, shape: HeadShape) -> StackTiles:
     """A stack is a prefill tile whose queries come from several rows."""
-    return StackTiles(*tiles.prefill_rule(card, shape))
+    chosen = StackTiles(*tiles.prefill_rule(card, shape))
+    if card.has_pdl and chosen.warps == 8:
+        # With all of an SM's registers, it could not start until the kernel before had left.
+        chosen = chosen._replace(registers=184)
+    if shape.num_kv_heads < 4:  # many workers, so many parts
+        chosen = chosen._replace(reduce_width=min(128, padded(shape.v_head_dim)), reduce_parts=8)
+    return chosen
+
+
+def split_tiles(chosen: DecodeTiles, batch_size: int) -> DecodeTiles:
+    """Split-KV's settings beside stacks, which leave it short rows. Larger packs make fewer."""
+    pack = PACK if batch_size > 32 and PACK else chosen.pack
+    return chosen._replace(pack=pack, num_splits=None)
 
 
 def pass_cost(shape: HeadShape) -> float:
@@ -45,4 +57,9 @@ def pass_cost(shape: HeadShape) -> float:
 
 def min_gain(shape: HeadShape) -> int:
     """The keys that all stacks together must save."""
-    return MIN_GAIN_BYTES // (shape.bytes_per_key * shape.num_kv_heads)
+    return max(1, MIN_GAIN_BYTES // (shape.bytes_per_key * shape.num_kv_heads))
+
+
+def searched_sizes(shape: HeadShape, max_batch_size: int, max_keys: int) -> range:
+    """The batch sizes in which rows that see at most `max_keys` keys could save enough."""
+    return range(1 + math.ceil(min_gain(shape) / max_keys), min(max_batch_size, MAX_ROWS) + 1)

@@ -63,6 +63,6 @@ def launch_every_kernel():
     """Those of a sharing plan, for compiling without a GPU."""
     use_portable_kernels()
     batch = make_batch("cpu", [40, 9], heads=(8, 2), dims=(128, 128), dtype=torch.bfloat16)
-    plan = make_plan(batch, share_prefixes=True)
+    plan = make_plan(batch, share_prefixes=True, max_seq_len=2**20)
     plan.update(batch.block_tables, batch.seq_lens)
     paged_decode(*batch.decode, plan=plan, backend="triton")

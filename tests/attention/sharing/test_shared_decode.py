@@ -17,7 +17,8 @@ def decode(batch, plan=None, **options):
     """Check the result, and return the stacks."""
     plan = plan or make_plan(batch, share_prefixes=True, window=options.get("window"))
     plan.update(batch.block_tables, batch.seq_lens)
-    plan._workspace.partial_lse.fill_(torch.nan)  # a slot that is merged must have been written
+    for each in (plan._workspace, plan._workspace.stacks):
+        each.partial_lse.fill_(torch.nan)  # a slot that is merged must have been written
     result = paged_decode(*batch.decode, plan=plan, **TRITON, **options)
     assert_close(result, batch.expected(**options))
     return found_stacks(plan)

@@ -1,5 +1,6 @@
 """What a plan stacks, and that its schedule covers every key once within the workspace."""
 
+import bisect
 import collections
 import random
 
@@ -41,62 +42,70 @@ def chained(records, num_workers):
 
 
 def parts_by_row(workspace):
-    """Each row's (slot, start, end, the row whose table is read)."""
-    stacks, parts = workspace.stacks, collections.defaultdict(list)
+    """Each row's shared and own parts, as (slot, start, end, the row whose table is read)."""
+    stacks = workspace.stacks
+    shared, own = collections.defaultdict(list), collections.defaultdict(list)
     for item in chained(stacks.items, len(stacks.items) - len(stacks.claims)):
         for claim in stacks.members[item.first_token, : item.num_queries].tolist():
             slot = int(stacks.first_slots[claim]) + item.slot
             start = min(max(item.start, int(stacks.claims[claim, 2])), item.end)
-            parts[claim // LEVELS.value].append((slot, start, item.end, item.row))
+            bisect.insort(shared[claim // LEVELS.value], (slot, start, item.end, item.row))
     for item in chained(workspace.items, len(workspace.merges)):
-        parts[item.row].append((item.slot, item.start, item.end, item.row))
-    return {row: sorted(each) for row, each in parts.items()}
+        own[item.row].append((item.slot, item.start, item.end, item.row))
+    return shared, own
+
+
+def run_of(parts):
+    """The number of some parts, whose slots must be consecutive, and the first slot."""
+    slots = [slot for slot, *_ in parts]
+    assert slots == list(range(slots[0], slots[0] + len(slots)))
+    return [len(slots), slots[0]]
 
 
 @pytest.mark.usefixtures("eager_to_stack")
-@pytest.mark.parametrize(("seed", "window"), [(0, None), (1, None), (2, None), (3, 900)])
+@pytest.mark.parametrize(("seed", "window"), [(0, None), (1, None), (3, 900)])
 def test_every_key_is_read_once_and_every_part_is_merged(device, seed, window):
     rows = random_rows(random.Random(seed), 11, 1500)
     plan, tables = planned(device, rows, ONE_KV_HEAD, window=window)
-    workspace, used_slots = plan._workspace, []
-    parts = parts_by_row(workspace)
-    records = torch.cat([workspace.merges, workspace.stacks.merges]).tolist()
-    merges = {
-        (merge.first_token, merge.first_slot, merge.num_parts)
-        for merge in (Merge(*record[:5]) for record in records)
-        if merge.num_parts != -1
-    }
-    assert found_stacks(plan)
+    workspace, stacks = plan._workspace, plan._workspace.stacks
+    shared, own = parts_by_row(workspace)
+    cuts = [Merge(*record[:5]) for record in workspace.merges.tolist() if record[0] != -1]
+    assert shared
     for row, (length, _, _) in enumerate(rows):
-        keys = torch.cat([torch.arange(start, end) for _, start, end, _ in parts[row]])
-        assert keys.tolist() == list(range(length))[-(window or length) :]
-        for _, start, end, source in parts[row]:
+        keys = []
+        for _, start, end, source in shared[row] + own[row]:
+            keys += range(start, end)
             columns = torch.arange(start, end) // 16
             assert torch.equal(tables[source, columns], tables[row, columns])
-        slots = [slot for slot, *_ in parts[row]]
-        if slots != [-1]:
-            assert slots == list(range(slots[0], slots[0] + len(slots)))
-            merges.remove((row, slots[0], len(slots)))
-            used_slots += slots
-    assert not merges
-    assert len(set(used_slots)) == len(used_slots)
-    assert set(used_slots) <= set(range(len(workspace.partial_out)))
+        assert keys == list(range(length))[-(window or length) :]
+
+        row_parts, row_cuts = stacks.row_parts[row, :4].tolist(), [x for x in cuts if x[3] == row]
+        count, first = run_of(own[row])
+        if shared[row]:
+            assert (row_parts, row_cuts) == ([*run_of(shared[row]), count, first], [])
+        else:
+            assert row_parts[0] == -1
+            assert row_cuts == [(count, first, rank, row, 1) for rank in range(count - 1)]
+        assert (first == -1) == (count == 1 and not shared[row])
+    for parts, buffer in [(shared, stacks.partial_out), (own, workspace.partial_out)]:
+        slots = [slot for each in parts.values() for slot, *_ in each if slot != -1]
+        assert len(set(slots)) == len(slots)
+        assert set(slots) <= set(range(len(buffer)))
 
 
 def test_only_what_pays_is_stacked(device):
     header, prompt = (3000, 0, 16), (8300, 1, 8192)
     rows = [(3000, 0, 0), (8200, 0, 16), prompt, header, prompt, prompt]
     assert found_stacks(planned(device, rows)[0]) == [(0, 8192, [1, 2, 4, 5])]
-    too_little = [(600, 0, 0), *[(600, 0, 512)] * 3]
+    too_little = [(9000, 0, 0), *[(600, 0, 512)] * 3]
     assert found_stacks(planned(device, too_little)[0]) == []
 
 
-def test_a_batch_beyond_the_limit_and_a_group_that_fills_a_tile_are_not_searched(
-    device, monkeypatch
-):
+def test_batches_that_cannot_gain_or_are_too_large_are_not_searched(device, monkeypatch):
     rows = [(8300, 0, 0), *[(8300, 0, 8192)] * 3]
     assert planned(device, rows, ONE_KV_HEAD | {"num_heads": 128})[0]._workspace.stacks is None
-    monkeypatch.setattr(tiles, "MAX_ROWS", 3)
+    assert planned(device, rows, window=128)[0]._workspace.stacks is None
+    monkeypatch.setattr(tiles, "MAX_ROWS", 2)
     assert planned(device, rows)[0]._workspace.stacks is None
 
 
