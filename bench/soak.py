@@ -30,7 +30,9 @@ from pagedkv import LLM, SamplingParams
 MAX_BODY_BYTES = 16_384
 # Room for about a dozen requests, so that sequences are preempted all the time.
 SERVER_FLAGS = f"--num-blocks 64 --block-size 16 --max-body-bytes {MAX_BODY_BYTES}".split()
-MAX_GROWTH_MIB = 8.0  # after the first quarter, in which the allocators' pools fill
+MAX_GROWTH_MIB = 8.0  # after three tenths of the requests, in which the allocators' pools fill
+# The tokenizer caches up to 10,000 words in each thread. Ever new prompts would look like a leak.
+NUM_CASES = 400
 TIMEOUT_SECONDS = 300
 PREFIXES = ["", "You are a patient teacher of arithmetic. ", "Résumé, 履歴書 and a rocket 🚀: "]
 BAD_BODIES: list[tuple[bytes, int]] = [
@@ -248,7 +250,7 @@ def main() -> int:
     parser.add_argument("--device", default="cpu")
     arguments = parser.parse_args()
     with running_server(arguments.device) as server:
-        cases = make_cases(max(1, arguments.requests // 5), arguments.device)
+        cases = make_cases(min(NUM_CASES, arguments.requests), arguments.device)
         report = soak(server, cases, arguments.requests, arguments.concurrency)
     print(f"{report.seconds:.0f} s: {report.outcomes}")
     for name in ("generation_tokens", "num_preemptions", "prefix_cache_hits"):
