@@ -31,23 +31,23 @@ def _prop(call: Call, sampling: Sampling, card: Hardware, shape: HeadShape) -> N
     layout = arguments.layout(call, chosen.rows, chosen.keys, transposed=chosen.transposed)
     lanes, workers = _lanes_and_workers(card, shape, chosen)
     batch_size, num_heads = call.batch_size, shape.num_heads
-    max_tiles = triton.cdiv(_most_keys(call), chosen.keys)
+    max_strips = triton.cdiv(_most_keys(call), chosen.keys) * chosen.keys // chosen.strip
     distribution = Distribution(
-        call.q.new_empty(batch_size, num_heads, max_tiles, dtype=torch.float32),
-        call.q.new_empty(batch_size, max_tiles, num_heads, chosen.keys, dtype=torch.float16),
+        call.q.new_empty(batch_size, num_heads, max_strips, dtype=torch.float32),
+        call.q.new_empty(batch_size, num_heads, max_strips, chosen.strip, dtype=torch.float16),
     )
     qkv = arguments.qkv(call)
-    common = (distribution, max_tiles, *_keys(call), *_lengths(call, sampling))
+    common = (distribution, max_strips, *_keys(call), *_lengths(call, sampling))
     runtime.launch(
         weigh_kernel, (lanes * workers,), device, qkv, *common,
-        L=layout, PACK=chosen.pack, PDL=card.has_pdl,
+        L=layout, PACK=chosen.pack, STRIP=chosen.strip, EVICT=chosen.evict, PDL=card.has_pdl,
         num_warps=chosen.warps, num_stages=arguments.stages(chosen.stages, call),
         **({"maxnreg": chosen.registers} if chosen.registers else {}),
     )  # fmt: skip
     runtime.launch(
         draw_kernel, (batch_size, num_heads), device,
         qkv, arguments.results(call), *common, *_draws(sampling),
-        L=layout, SAMPLES=chosen.second_tile, PDL=card.has_pdl,
+        L=layout, STRIP=chosen.strip, SAMPLES=chosen.second_tile, PDL=card.has_pdl,
         num_warps=chosen.second_warps, num_stages=1,
     )  # fmt: skip
 

@@ -25,6 +25,8 @@ class Tiles(NamedTuple):
     second_tile: int  # the samples that are drawn, or the parts that are merged, at a time
     second_warps: int
     registers: int = 0
+    strip: int = 16
+    evict: str = ""
 
 
 @functools.cache
@@ -50,12 +52,16 @@ def prop_rule(card: Hardware, shape: HeadShape) -> Tiles:
         stages=_stages(card, min(2, room // (keys * key_bytes) - 1)),
         programs_per_sm=2 if is_fp8 or 6 * keys * key_bytes <= room else 1,
         second_tile=min(128, 16384 // padded(shape.v_head_dim)),
-        second_warps=8,
+        second_warps=4,
     )
 
 
 @functools.cache
 def flash_rule(card: Hardware, shape: HeadShape, keys: int) -> Tiles:
     """A tile's values cannot be asked for before its scores are known, so programs take turns."""
-    is_roomy = 2 * keys * shape.bytes_per_key <= card.shared_memory
-    return Tiles(keys, 16, 1, False, 4, 3 if is_roomy and card.capability else 1, 2, 16, 4)
+    rows = min(1 << (shape.group_size - 1).bit_length(), 16)
+    is_roomy = card.capability and 2 * keys * shape.bytes_per_key <= card.shared_memory
+    programs = 3 if rows <= 4 and card.capability else 2
+    return Tiles(
+        keys, rows, 1, False, 4, 3 if is_roomy else 1, programs, 32, 4, 168 * (programs == 3)
+    )

@@ -94,12 +94,12 @@ def join_kernel(
     # The first stage released this kernel only after its own wait, so the lengths are complete.
     lengths = Lengths(seq_lens, batch_size, capacity, window, min_length)
     span = span_of(lengths, row, L.keys)
-    wait_for_predecessor(PDL)
     if span.is_sampled:
         share = tl.maximum(tl.cdiv(tiles_before(lengths, batch_size, L.keys), num_workers), 1)
         low = tiles_before(lengths, row, L.keys)
         first_worker, end_worker = low // share, tl.cdiv(low + span.num_tiles, share)
         num_parts = tl.where(span.num_tiles > 0, end_worker - first_worker, 0)
+        wait_for_predecessor(PDL)
 
         out, dims = results.out, tl.arange(0, L.v_tile)
         index = (row + first_worker).to(tl.int64) * L.num_heads + head
@@ -109,6 +109,8 @@ def join_kernel(
         tl.store(elements, merged.to(out.data.dtype.element_ty), mask=dims < L.v_head_dim)
         if results.lse is not None:
             tl.store(locate(results.lse, 0, row, head), lse * LN_2)
+    else:
+        wait_for_predecessor(PDL)  # or the next kernel might overtake the first stage
 
 
 @triton.jit
@@ -123,16 +125,18 @@ def _add_samples(
     L: tl.constexpr,
 ) -> State:
     """The online softmax's update, with `budget` samples that stand for the whole tile."""
-    mass = tl.sum(tile.weights, 1)
-    expected = tile.weights * tl.where(valid, budget / mass, 0.0)[:, None]
+    tile_largest = tl.max(tile.scores, 1)
+    weights = tl.exp2(tile.scores - tile_largest[:, None])
+    mass = tl.sum(weights, 1)
+    expected = weights * tl.where(valid, budget / mass, 0.0)[:, None]
     running = offsets[:, None] + tl.cumsum(expected, 1)
     counts = tl.floor(running) - tl.floor(running - expected)
     v_heads = locate(source.v, tile.blocks, tile.offsets, source.head)
     v = load_heads(source.v, v_heads, tl.max(counts, 0) > 0, 0, L.v_tile, L.v_head_dim).to(DTYPE)
 
-    largest = tl.maximum(state.largest, tile.largest)
+    largest = tl.maximum(state.largest, tile_largest)
     decay = tl.exp2(state.largest - largest)
-    mass *= tl.exp2(tile.largest - largest)
+    mass *= tl.exp2(tile_largest - largest)
     weights = (counts * (mass / budget)[:, None]).to(DTYPE)
     if L.transposed:
         acc = tl.dot(v.T, weights.T, state.acc * decay[None, :], input_precision="ieee")

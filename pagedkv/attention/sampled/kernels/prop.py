@@ -1,4 +1,8 @@
-"""`prop`: weigh every key, then draw evenly spaced samples from each head's whole distribution."""
+"""`prop`: weigh every key, then draw evenly spaced samples from each head's whole distribution.
+
+The distribution is kept in two levels, so that a sample reads little of it: the mass of each strip
+of a few keys, and the keys' weights within their strip.
+"""
 
 from typing import Any, NamedTuple
 
@@ -11,26 +15,24 @@ from pagedkv.attention.kernels.views import Keys, Operands, Results, find_keys, 
 from pagedkv.attention.sampled.kernels import noise, scores
 from pagedkv.attention.sampled.kernels.shares import Lengths, run_of, span_of
 
-CHUNK = tl.constexpr(1024)  # tiles
+CHUNK = tl.constexpr(1024)  # strips
 
 
 class Distribution(NamedTuple):
-    """The attention of every head, in two levels."""
-
-    masses: Any  # [batch, heads, max_tiles]: each tile's base-2 log-sum-exp
-    weights: Any  # [batch, max_tiles, heads, keys] in fp16, relative to the largest of the tile
+    masses: Any  # [batch, heads, max_strips]: each strip's base-2 log-sum-exp
+    weights: Any  # [batch, heads, max_strips, STRIP] in fp16; a strip's largest is 1
 
 
 @triton.jit(
     do_not_specialize=[
-        "max_tiles", "table_stride", "batch_size", "capacity", "window", "min_length",
+        "max_strips", "table_stride", "batch_size", "capacity", "window", "min_length",
     ],
     do_not_specialize_on_alignment=["tables", "seq_lens"],
 )  # fmt: skip
 def weigh_kernel(
     qkv: Operands,
     distribution: Distribution,
-    max_tiles: tl.tensor,
+    max_strips: tl.tensor,
     scaling: Scaling,
     tables: tl.tensor,
     table_stride: tl.tensor,
@@ -41,6 +43,8 @@ def weigh_kernel(
     min_length: tl.tensor,
     L: tl.constexpr,
     PACK: tl.constexpr,
+    STRIP: tl.constexpr,
+    EVICT: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """Each worker weighs the keys of its run of tiles."""
@@ -55,20 +59,18 @@ def weigh_kernel(
         if end > start:
             queries = scores.load_queries(qkv.q, row, span, lane, scaling, L, PACK)
             source = Keys(qkv.k, qkv.v, tables, table_stride, row, lane.kv_head, None)
-            masses = _masses_of(distribution, max_tiles, row, lane.heads, L)
+            first_strips = (row.to(tl.int64) * L.num_heads + lane.heads) * max_strips
             for index in range(start, end):
                 tile = scores.score_tile(queries, source, index, scaling.soft_cap, L, PACK)
-                weights = _weights_of(distribution, max_tiles, row, lane.heads, index, L)
-                tl.store(weights, tile.weights.to(tl.float16), mask=lane.valid[:, None])
-                mass = tile.largest + tl.log2(tl.sum(tile.weights, 1))
-                tl.store(masses + index, mass, mask=lane.valid)
+                strips = first_strips + index * (L.keys // STRIP)
+                _store_strips(distribution, strips, lane.valid, tile.scores, L, STRIP, EVICT)
         remaining -= end - start
         row, start = row + 1, tl.zeros_like(start)
 
 
 @triton.jit(
     do_not_specialize=[
-        "max_tiles", "table_stride", "batch_size", "capacity", "window", "min_length",
+        "max_strips", "table_stride", "batch_size", "capacity", "window", "min_length",
         "seed_stride", "layer", "num_samples",
     ],
     do_not_specialize_on_alignment=["tables", "seq_lens", "seeds"],
@@ -77,7 +79,7 @@ def draw_kernel(
     qkv: Operands,
     results: Results,
     distribution: Distribution,
-    max_tiles: tl.tensor,
+    max_strips: tl.tensor,
     scaling: Scaling,
     tables: tl.tensor,
     table_stride: tl.tensor,
@@ -91,10 +93,11 @@ def draw_kernel(
     layer: tl.tensor,
     num_samples: tl.tensor,
     L: tl.constexpr,
+    STRIP: tl.constexpr,
     SAMPLES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """The grid is (rows, heads). A sample finds its tile, then its key, and adds that value."""
+    """The grid is (rows, heads). A sample finds its strip, then its key, and adds that value."""
     row, head = tl.program_id(0), tl.program_id(1)
     release_successor(PDL)
     # The first stage released this kernel only after its own wait, so the inputs are complete.
@@ -103,17 +106,20 @@ def draw_kernel(
     offset = noise.offset_of(stream, head, 0)
     wait_for_predecessor(PDL)
     if span.is_sampled:
-        running = _masses_of(distribution, max_tiles, row, head, L)
-        largest, total = _accumulate(running, span.num_tiles)
+        first_strip = (row.to(tl.int64) * L.num_heads + head) * max_strips
+        num_strips = tl.cdiv(span.end - span.first, STRIP)
+        running = distribution.masses + first_strip
+        largest, total = _accumulate(running, num_strips)
         source = Keys(qkv.k, qkv.v, tables, table_stride, row, head // L.group_size, None)
         acc = tl.zeros([L.v_tile], tl.float32)
-        for first in range(0, tl.where(span.num_tiles > 0, num_samples, 0), SAMPLES):
+        for first in range(0, tl.where(num_strips > 0, num_samples, 0), SAMPLES):
             samples = first + tl.arange(0, SAMPLES)
             valid = samples < num_samples
             targets = (samples + 1 - offset) * (total / num_samples)
-            tiles, fractions = _find_tiles(running, span.num_tiles, targets)
-            weights = tl.load(_weights_of(distribution, max_tiles, row, head, tiles, L))
-            keys = span.first + tiles * L.keys + _find_in_tiles(weights, fractions)
+            strips, fractions = _find_strips(running, num_strips, targets)
+            weights = distribution.weights + (first_strip + strips) * STRIP
+            weights = tl.load(weights[:, None] + tl.arange(0, STRIP)[None, :])
+            keys = span.first + strips * STRIP + _find_in_strips(weights, fractions)
             blocks, offsets = find_keys(source, tl.minimum(keys, span.end - 1), valid, L.block_size)
             v_heads = locate(source.v, blocks, offsets, source.head)
             v = load_heads(source.v, v_heads, valid, 0, L.v_tile, L.v_head_dim)
@@ -131,65 +137,62 @@ def draw_kernel(
 
 
 @triton.jit
-def _masses_of(
+def _store_strips(
     distribution: Distribution,
-    max_tiles: tl.tensor,
-    row: tl.tensor,
-    head: tl.tensor,
+    first_strips: tl.tensor,
+    valid: tl.tensor,
+    scores: tl.tensor,
     L: tl.constexpr,
-) -> tl.tensor:
-    return distribution.masses + (row.to(tl.int64) * L.num_heads + head) * max_tiles
+    STRIP: tl.constexpr,
+    EVICT: tl.constexpr,
+) -> None:
+    """Of one tile, whose `scores` are [rows, keys]."""
+    by_strip = tl.reshape(scores, [L.rows, L.keys // STRIP, STRIP])
+    largest = tl.maximum(tl.max(by_strip, 2), LOWEST)
+    weights = tl.exp2(by_strip - largest[:, :, None])
+    _, masses = normalise(largest, tl.sum(weights, 2))
+    strips = first_strips[:, None] + tl.arange(0, L.keys // STRIP)[None, :]
+    tl.store(distribution.masses + strips, masses, mask=valid[:, None], eviction_policy=EVICT)
+    keys = first_strips[:, None] * STRIP + tl.arange(0, L.keys)[None, :]
+    weights = tl.reshape(weights, scores.shape).to(tl.float16)
+    tl.store(distribution.weights + keys, weights, mask=valid[:, None], eviction_policy=EVICT)
 
 
 @triton.jit
-def _weights_of(
-    distribution: Distribution,
-    max_tiles: tl.tensor,
-    row: tl.tensor,
-    head: tl.tensor,
-    tile: tl.tensor,
-    L: tl.constexpr,
-) -> tl.tensor:
-    """Pointers [heads, keys] or [tiles, keys], whichever of the two is a vector."""
-    index = (row.to(tl.int64) * max_tiles + tile) * L.num_heads + head
-    return distribution.weights + index[:, None] * L.keys + tl.arange(0, L.keys)[None, :]
-
-
-@triton.jit
-def _accumulate(masses: tl.tensor, num_tiles: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def _accumulate(masses: tl.tensor, count: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Turn logs of masses into running sums, in place. Gives the log of their unit, and the sum."""
-    largest, total = tl.full([], LOWEST, tl.float32), tl.zeros([], tl.float32)
-    for first in range(0, num_tiles, CHUNK):
-        tiles = first + tl.arange(0, CHUNK)
-        logs = tl.load(masses + tiles, mask=tiles < num_tiles, other=MINUS_INF)
-        largest = tl.maximum(largest, tl.max(logs))
-    for first in range(0, num_tiles, CHUNK):
-        tiles = first + tl.arange(0, CHUNK)
-        mass = tl.exp2(tl.load(masses + tiles, mask=tiles < num_tiles, other=MINUS_INF) - largest)
-        tl.store(masses + tiles, total + tl.cumsum(mass), mask=tiles < num_tiles)
+    logs = tl.full([CHUNK], LOWEST, tl.float32)
+    for first in range(0, count, CHUNK):
+        strips = first + tl.arange(0, CHUNK)
+        logs = tl.maximum(logs, tl.load(masses + strips, mask=strips < count, other=LOWEST))
+    largest, total = tl.max(logs), tl.zeros([], tl.float32)
+    for first in range(0, count, CHUNK):
+        strips = first + tl.arange(0, CHUNK)
+        mass = tl.exp2(tl.load(masses + strips, mask=strips < count, other=MINUS_INF) - largest)
+        tl.store(masses + strips, total + tl.cumsum(mass), mask=strips < count)
         total += tl.sum(mass)
     tl.debug_barrier()  # other threads will search what this one stored
     return largest, total
 
 
 @triton.jit
-def _find_tiles(
-    running: tl.tensor, num_tiles: tl.tensor, targets: tl.tensor
+def _find_strips(
+    running: tl.tensor, count: tl.tensor, targets: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """By bisection, the first tile whose running sum reaches each target, and how far into it."""
-    tiles, count = tl.zeros(targets.shape, tl.int32), num_tiles
+    """By bisection, the first strip whose running sum reaches each target, and how far into it."""
+    strips = tl.zeros(targets.shape, tl.int32)
     while count > 1:
         half = count // 2
-        tiles += tl.where(tl.load(running + tiles + half - 1) < targets, half, 0)
+        strips += tl.where(tl.load(running + strips + half - 1) < targets, half, 0)
         count -= half
-    before = tl.load(running + tiles - 1, mask=tiles > 0, other=0.0)
-    mass = tl.load(running + tiles) - before
-    return tiles, (targets - before) / tl.where(mass > 0, mass, 1.0)
+    before = tl.load(running + strips - 1, mask=strips > 0, other=0.0)
+    mass = tl.load(running + strips) - before
+    return strips, (targets - before) / tl.where(mass > 0, mass, 1.0)
 
 
 @triton.jit
-def _find_in_tiles(weights: tl.tensor, fractions: tl.tensor) -> tl.tensor:
-    """In each of the tiles [samples, keys], the first key at which that part of it is reached."""
+def _find_in_strips(weights: tl.tensor, fractions: tl.tensor) -> tl.tensor:
+    """In each strip of [samples, STRIP], the first key at which that part of it is reached."""
     running = tl.cumsum(weights.to(tl.float32), 1)
     targets = tl.minimum(fractions, 1.0) * tl.max(running, 1)
     return tl.sum((running < targets[:, None]).to(tl.int32), 1)

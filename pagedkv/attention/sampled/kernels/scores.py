@@ -1,4 +1,4 @@
-"""The pass over K that both methods make: one tile's weights for the heads of one program.
+"""The pass over K that both methods make: one tile's scores for the heads of one program.
 
 A program may take PACK neighbouring KV heads, to read memory in longer runs. It then treats them
 as one wide key, against queries that are zero outside the part of their own KV head.
@@ -26,8 +26,7 @@ class Lane(NamedTuple):
 
 
 class Tile(NamedTuple):
-    weights: Any  # [rows, keys], of which each row's largest is 1
-    largest: Any  # [rows]: the base-2 score that weighs 1
+    scores: Any  # [rows, keys], in base 2
     blocks: Any  # [keys]
     offsets: Any
 
@@ -70,7 +69,7 @@ def score_tile(
     L: tl.constexpr,
     PACK: tl.constexpr,
 ) -> Tile:
-    """Keys past the row's end are not read, and weigh nothing."""
+    """Keys past the row's end are not read, and score -inf."""
     keys = queries.first + index * L.keys + tl.arange(0, L.keys)
     valid = keys < queries.end
     blocks, offsets = find_keys(source, keys, valid, L.block_size)
@@ -84,9 +83,7 @@ def score_tile(
     if L.transposed:
         scores = scores.T
     scores = softmax._to_base_2(scores, queries.scale[:, None], soft_cap)
-    scores = tl.where(valid[None, :], scores, MINUS_INF)
-    largest = tl.max(scores, 1)
-    return Tile(tl.exp2(scores - largest[:, None]), largest, blocks, offsets)
+    return Tile(tl.where(valid[None, :], scores, MINUS_INF), blocks, offsets)
 
 
 @triton.jit
@@ -113,7 +110,7 @@ def _load_wide(
     columns = tl.arange(0, PACK * SIZE)[None, :]
     heads, dims = columns // SIZE, columns % SIZE + FIRST
     mask = valid[:, None]
-    if FIRST + SIZE > L.head_dim:
+    if L.head_dim < FIRST + SIZE:
         mask = mask & (dims < L.head_dim)
     within = heads.to(tl.int64) * k.head + dims.to(tl.int64) * k.dim
     return tl.load(starts[:, None] + within, mask=mask, other=0.0)
