@@ -5,13 +5,11 @@ from typing import Any
 import torch
 
 from pagedkv.attention import DecodePlan, backends
+from pagedkv.attention.sharing import tiles
 from pagedkv.engine.model import LoadedModel
 from pagedkv.engine.options import EngineOptions, Limits
 from pagedkv.errors import BackendError
 from pagedkv.scheduler import Step
-
-# Of K and V in one layer. To save less does not make up for a sharing plan's extra launches.
-MIN_SHARED_BYTES = 32 * 2**20
 
 
 class AttentionPolicy:
@@ -24,7 +22,8 @@ class AttentionPolicy:
         self.sampled = options.sampled_attention
 
         token_bytes = 2 * model.num_kv_heads * model.head_dim * self.kv_dtype.itemsize
-        self._min_shared_blocks = -(-MIN_SHARED_BYTES // (limits.block_size * token_bytes))
+        # With fewer, a sharing plan would search, launch its extra kernels, and share nothing.
+        self._min_shared_blocks = max(1, tiles.MIN_GAIN_BYTES // (limits.block_size * token_bytes))
         most_shared_blocks = (limits.max_num_seqs - 1) * limits.max_blocks_per_seq
         self.may_share = (
             options.share_prefixes
