@@ -55,9 +55,11 @@ def main() -> None:
             for index, name in enumerate(args.models):
                 with tempfile.TemporaryDirectory() as folder:
                     models.write_folder(name, Path(folder))
-                    born = None if index else time.time()
+                    start = time.time()
+                    born = None if index else start
                     job = process.submit(ENGINES[engine], name, Path(folder), args, born)
-                    runs.append({"engine": engine, "model": name, **_rounded(job.result())})
+                    results = job.result() | {"wall_s": time.time() - start}
+                runs.append({"engine": engine, "model": name, **_rounded(results)})
                 print(json.dumps(runs[-1]), flush=True)
                 output = args.output or _default_output(runs)
                 output.write_text(json.dumps(record, indent=1) + "\n")

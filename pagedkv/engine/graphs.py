@@ -11,6 +11,9 @@ from pagedkv.engine.options import Limits
 from pagedkv.engine.rows import Shape
 from pagedkv.scheduler import Step
 
+# Matrix products work on tiles of this many tokens, and a partly filled one is no faster.
+MIN_GAP = 64
+
 Forward = Callable[[Shape], tuple[Tensor, ...]]
 
 
@@ -20,8 +23,8 @@ class Buckets:
     def __init__(self, limits: Limits, *, may_share: bool = False) -> None:
         self._may_share = may_share
         num_seqs, budget = limits.max_num_seqs, limits.max_num_batched_tokens
-        decode_sizes = _sizes(num_seqs, first=1, min_gap=16, per_doubling=8)
-        mixed_sizes = _sizes(budget, first=32, min_gap=32, per_doubling=4)
+        decode_sizes = _sizes(num_seqs, first=1, per_doubling=8)
+        mixed_sizes = _sizes(budget, first=32, per_doubling=4)
         self._decode = [Shape(size, size, is_decode=True) for size in decode_sizes]
         self._mixed = [Shape(size, min(size, num_seqs), is_decode=False) for size in mixed_sizes]
 
@@ -73,13 +76,13 @@ class Graphs:
         return results
 
 
-def _sizes(largest: int, *, first: int, min_gap: int, per_doubling: int) -> list[int]:
-    """Doubling up to `min_gap`, and from there on `per_doubling` even gaps at most."""
+def _sizes(largest: int, *, first: int, per_doubling: int) -> list[int]:
+    """Doubling up to `MIN_GAP`, and from there on `per_doubling` even gaps at most."""
     sizes, size = [], first
     while size < largest:
         sizes.append(size)
         power_of_two = 1 << (size.bit_length() - 1)
-        size += max(min(size, min_gap), power_of_two // per_doubling)
+        size += max(min(size, MIN_GAP), power_of_two // per_doubling)
     return [*sizes, largest]
 
 

@@ -73,7 +73,7 @@ class LLMEngine:
         self._max_logprobs = settings.max_logprobs
         if self._max_logprobs == -1:
             self._max_logprobs = self._vocab_size
-        self._limits = limits = Limits.choose(settings, loaded.device, loaded.model.max_model_len)
+        self._limits = limits = Limits.choose(settings, loaded.device, loaded.model)
         self._prompts = PromptReader(
             loaded.tokenizer, vocab_size=self._vocab_size, max_model_len=limits.max_model_len
         )

@@ -2,13 +2,14 @@
 
 import gc
 import random
+import types
 
 import pytest
 import torch
 
 from pagedkv import LLM, LLMEngine, SamplingParams
 from pagedkv.engine.graphs import Buckets
-from pagedkv.engine.options import Limits
+from pagedkv.engine.options import EngineOptions, Limits
 from pagedkv.errors import InvalidArgumentError
 
 SMALL = {"max_num_seqs": 50, "max_num_batched_tokens": 100, "max_model_len": 256, "block_size": 16}
@@ -40,7 +41,17 @@ def test_every_step_has_a_shape_with_little_padding(num_seqs, budget):
         sizes = [shape.num_tokens for shape in shapes if shape.is_decode == is_decode]
         assert max(sizes) == largest
         for count in range(1, largest + 1):
-            assert min(size for size in sizes if size >= count) <= max(count + 31, 1.25 * count)
+            assert min(size for size in sizes if size >= count) <= max(
+                min(2 * count + 30, count + 63), 1.25 * count
+            )
+
+
+@pytest.mark.parametrize(("num_heads", "budget"), [(16, 4096), (32, 1024)])
+def test_a_wide_model_gets_a_smaller_token_budget(num_heads, budget):
+    model = types.SimpleNamespace(num_heads=num_heads, head_dim=128, max_model_len=64)
+    for options, expected in [({}, budget), ({"max_num_batched_tokens": 8192}, 8192)]:
+        limits = Limits.choose(EngineOptions(**options), torch.device("cuda"), model)
+        assert limits.max_num_batched_tokens == expected
 
 
 def test_padding_changes_no_token():

@@ -95,10 +95,11 @@ def prefetch(row_ptrs: tl.tensor, span: tl.tensor) -> None:
 def store_transposed(
     out_ptr: tl.tensor,
     values: tl.tensor,  # [outputs, tokens]
+    first_token: tl.tensor,
     num_tokens: tl.tensor,
     N: tl.tensor,
 ) -> None:
-    tokens = tl.program_id(0) * values.shape[1] + tl.arange(0, values.shape[1])[None, :]
+    tokens = first_token + tl.arange(0, values.shape[1])[None, :]
     outputs = tl.program_id(1) * values.shape[0] + tl.arange(0, values.shape[0])[:, None]
     tl.store(out_ptr + tokens * N + outputs, values, (tokens < num_tokens) & (outputs < N))
 
@@ -125,16 +126,19 @@ def matmul_kernel(
     if PDL and tl.program_id(0) == 0:
         prefetch(weight_ptr + (rows * tl.num_programs(2) + part) * span, span)
 
+    # TMA is slow to read past the end, so the last block of tokens overlaps the one before it.
+    first_token = tl.minimum(tl.program_id(0) * BLOCK_M, tl.maximum(num_tokens - BLOCK_M, 0))
+
     wait_for_predecessor(PDL)
     out = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     for start in range(0, span, BLOCK_K):
         column = part * span + start
         weights = weight.load([block * BLOCK_N, column])
-        out = tl.dot(weights, x.load([tl.program_id(0) * BLOCK_M, column]).T, out)
+        out = tl.dot(weights, x.load([first_token, column]).T, out)
 
     if bias_ptr is not None:
         out += tl.where(part == 0, tl.load(bias_ptr + rows).to(tl.float32), 0.0)[:, None]
-    store_transposed(out_ptr + part * num_tokens * N, out, num_tokens, N)
+    store_transposed(out_ptr + part * num_tokens * N, out, first_token, num_tokens, N)
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
@@ -152,7 +156,8 @@ def gated_matmul_kernel(
     PDL: tl.constexpr,
 ) -> None:
     """A program for each block of tokens and block of gates, with the values of those gates."""
-    tokens = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)[None, :]
+    first_token = tl.program_id(0) * BLOCK_M
+    tokens = first_token + tl.arange(0, BLOCK_M)[None, :]
     # A thread holds rows 8 apart of a product, so it finds a gate and its value in its registers.
     rows = weight_rows(tl.program_id(1), N, BLOCK_N, True, 8)
     columns = tl.arange(0, BLOCK_K)
@@ -169,4 +174,5 @@ def gated_matmul_kernel(
     if bias_ptr is not None:
         out += tl.load(bias_ptr + rows).to(tl.float32)[:, None]
     gate, up = tl.split(out.reshape(BLOCK_N // 16, 2, 8, BLOCK_M).permute(0, 2, 3, 1))
-    store_transposed(out_ptr, (silu(gate) * up).reshape(BLOCK_N // 2, BLOCK_M), num_tokens, N)
+    activations = (silu(gate) * up).reshape(BLOCK_N // 2, BLOCK_M)
+    store_transposed(out_ptr, activations, first_token, num_tokens, N)
