@@ -1,5 +1,7 @@
 """One rank: options, refusals and CUDA graphs."""
 
+import math
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -135,3 +137,18 @@ def test_check_does_not_wait_for_nccl_past_the_timeout(device):
     torch.cuda._sleep(10**9)  # cycles; stands for a collective that waits for a lost rank
     with pytest.raises(RankLostError, match=r"within 0\.01 s"):
         decoder.check()
+
+
+@one_rank
+@pytest.mark.parametrize("length", [1, 500])
+def test_a_call_is_one_collective_of_the_documented_size(monkeypatch, length):
+    decoder, sent = ShardedDecoder(**SIZES), []
+    gather = decoder._exchange._gather
+
+    def spy(messages, message, *args, **options):
+        sent.append(message.nbytes)
+        return gather(messages, message, *args, **options)
+
+    monkeypatch.setattr(decoder._exchange, "_gather", spy)
+    decoder(*make_batch("cpu", [length] * 3, dtype=torch.bfloat16).decode)
+    assert sent == [math.ceil(4 * 3 * 4 * (32 + 1) / 64) * 64]
