@@ -7,6 +7,7 @@ from tests.offline import PORTABLE, compiled_kernels
 pytest.importorskip("triton")
 
 KERNELS = "balance cut_evenly split reduce ragged dense padding write merge"
+KERNELS += " claim group balance_stacks balance_rest stack reduce_stacked"
 
 
 @pytest.mark.parametrize("target", PORTABLE)

@@ -13,7 +13,7 @@ from pagedkv.attention.launch import arguments
 from pagedkv.attention.runtime import Hardware
 from pagedkv.attention.sharing import tiles
 from pagedkv.attention.sharing.attend import stack_kernel
-from pagedkv.attention.sharing.find import LEVELS, claim_kernel, group_kernel
+from pagedkv.attention.sharing.find import LEVELS, Costs, claim_kernel, group_kernel
 from pagedkv.attention.sharing.reduce import reduce_stacked_kernel
 from pagedkv.attention.sharing.schedule import balance_rest_kernel, balance_stacks_kernel
 from pagedkv.attention.tiles import DecodeTiles, HeadShape, padded
@@ -24,10 +24,10 @@ _PLANNING = {"num_warps": 8, "num_stages": 1}
 def allocate(
     card: Hardware, shape: HeadShape, max_batch_size: int, device: torch.device
 ) -> Stacks | None:
-    """Room for the stacks of a plan, or None if a tile cannot hold the heads of two rows."""
+    """Room for the stacks of a plan, or None if a tile holds too few rows to gain."""
     chosen = tiles.stack_tiles(card, shape)
     stack_size = chosen.rows // shape.group_size
-    if stack_size < 2:
+    if stack_size <= tiles.pass_cost(shape):
         return None
     workers = max(1, card.num_sms // shape.num_kv_heads)
     claims, record = max_batch_size * LEVELS.value, RECORD_SIZE.value
@@ -46,9 +46,7 @@ def allocate(
         num_parts=new(claims),
         items=new(workers + claims, record),
         row_parts=new(max_batch_size, record),
-        partial_out=partial_lse.new_empty(
-            *partial_lse.shape, padded(shape.v_head_dim), dtype=shape.dtype if tiles.HALF else None
-        ),
+        partial_out=partial_lse.new_empty(*partial_lse.shape, padded(shape.v_head_dim)),
         partial_lse=partial_lse,
     )
 
@@ -66,7 +64,7 @@ def schedule(
     runtime.launch(
         claim_kernel, (batch_size,), device,
         stacks.claims, block_tables, block_tables.stride(0), block_size, seq_lens, window,
-        pass_cost, tiles.STACK_COST, STACK=stack_size, **common,
+        Costs(pass_cost, tiles.STACK_COST, tiles.MEMBER_COST), STACK=stack_size, **common,
     )  # fmt: skip
     runtime.launch(
         group_kernel, (batch_size * LEVELS.value,), device,

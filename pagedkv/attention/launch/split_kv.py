@@ -91,7 +91,9 @@ def prepare_plan(
             card, shape, split_tiles(chosen, batch_size) if stacked else chosen, 1
         ), stacked
 
-    sizes = [min(2**power, max_batch_size) for power in range(max_batch_size.bit_length() + 1)]
+    # The rules change settings only at a power of two, or just after it.
+    powers = [2**power for power in range(max_batch_size.bit_length() + 1)]
+    sizes = sorted({min(power - less, max_batch_size) for power in powers for less in (0, 1)} - {0})
     schedules = []
     for (setup, stacked), alike in itertools.groupby(sizes, setup_for):
         largest = max(alike)

@@ -40,6 +40,14 @@ class Claim(NamedTuple):
     gain: Any  # the row's part of what its stacks save, in keys read
 
 
+class Costs(NamedTuple):
+    """What stacking takes, in keys that one row reads."""
+
+    key: Any  # for each stack that passes over it
+    start: Any  # of a stack, in its own keys
+    member: Any
+
+
 class Tables(NamedTuple):
     entries: Any
     stride: Any
@@ -59,7 +67,7 @@ def load_claim(claims: tl.tensor, index: tl.tensor, valid: tl.tensor) -> Claim:
 
 
 @triton.jit(
-    do_not_specialize=["table_stride", "block_size", "window", "pass_cost", "stack_cost"],
+    do_not_specialize=["table_stride", "block_size", "window"],
     do_not_specialize_on_alignment=["block_tables", "seq_lens"],
 )
 def claim_kernel(
@@ -69,8 +77,7 @@ def claim_kernel(
     block_size: tl.tensor,
     seq_lens: tl.tensor,
     window: tl.tensor,
-    pass_cost: tl.tensor,
-    stack_cost: tl.tensor,
+    costs: Costs,
     ROWS: tl.constexpr,
     STACK: tl.constexpr,
     PDL: tl.constexpr,
@@ -87,7 +94,7 @@ def claim_kernel(
     floor = tl.zeros([], tl.int32)
     for level in range(LEVELS):
         start = tl.maximum(floor, own.start)
-        end, gain = _best_end(common, start, pass_cost, stack_cost, STACK)
+        end, gain = _best_end(common, start, costs, STACK)
         leader = tl.min(tl.where(common >= end, rows, ROWS))
         holds = (end > start) & _same_blocks(tables, row, leader, start, end)
         claim = Claim(tl.where(holds, leader, NONE), floor, start, end, tl.where(holds, gain, 0))
@@ -151,11 +158,7 @@ def _common_keys(tables: Tables, own: Item, others: Item) -> tl.tensor:
 
 @triton.jit
 def _best_end(
-    common: tl.tensor,
-    start: tl.tensor,
-    pass_cost: tl.tensor,
-    stack_cost: tl.tensor,
-    STACK: tl.constexpr,
+    common: tl.tensor, start: tl.tensor, costs: Costs, STACK: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The end of the claim that saves most, or `start` if none saves; and the gain for each row.
 
@@ -165,7 +168,8 @@ def _best_end(
     end = tl.max(common)
     while end > start:
         num_rows, keys = tl.sum((common >= end).to(tl.int32)), (end - start).to(tl.float32)
-        gain = num_rows * keys - tl.cdiv(num_rows, STACK) * (keys + stack_cost) * pass_cost
+        passes = tl.cdiv(num_rows, STACK) * (keys + costs.start) * costs.key
+        gain = num_rows * (keys - costs.member) - passes
         if gain > best_gain:
             best_end, best_gain, best_rows = end, gain, num_rows
         end = tl.max(tl.where(common < end, common, 0))

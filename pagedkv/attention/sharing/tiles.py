@@ -11,11 +11,10 @@ from pagedkv.attention.runtime import Hardware
 from pagedkv.attention.tiles import DecodeTiles, HeadShape, padded
 
 MAX_ROWS = 2048  # the search compares all pairs of rows, so a larger batch is not searched
-MIN_GAIN_BYTES = 64 << 20  # a second stage has to start, and repeated reads partly hit L2 anyway
+MIN_GAIN_BYTES = 48 << 20  # a second stage has to start, and repeated reads partly hit L2 anyway
 STACK_COST = 256  # what starting a stack takes, in keys
+MEMBER_COST = 16  # and merging the result of one of its rows
 MIN_KEYS = 128  # of a worker's share
-PACK = 4
-HALF = False
 
 
 class StackTiles(NamedTuple):
@@ -25,34 +24,40 @@ class StackTiles(NamedTuple):
     keys: int
     warps: int
     stages: int
-    registers: int | None = None  # the most for a thread
-    reduce_width: int = 256  # elements of a row for one warp
-    reduce_parts: int = 4  # that it loads at once
+    registers: int | None  # the most for a thread
+    reduce_width: int  # elements of a row for one warp
+    reduce_parts: int  # that it loads at once
 
 
 @functools.cache
 def stack_tiles(card: Hardware, shape: HeadShape) -> StackTiles:
-    """A stack is a prefill tile whose queries come from several rows."""
-    chosen = StackTiles(*tiles.prefill_rule(card, shape))
-    if card.has_pdl and chosen.warps == 8:
-        # With all of an SM's registers, it could not start until the kernel before had left.
-        chosen = chosen._replace(registers=184)
+    """A stack is a prefill tile whose queries come from several rows.
+
+    `rows` must not depend on whether V lies in K, since a plan can only guess that.
+    """
+    chosen, v_tile = tiles.prefill_rule(card, shape), padded(shape.v_head_dim)
+    # With all of an SM's registers, it could not start until the kernel before had left.
+    registers = 184 if card.has_pdl and chosen.warps == 8 else None
+    if card.capability == 90 and v_tile > 256 and shape.dtype != torch.float32:
+        # Hopper's own product needs 64 rows.
+        chosen = tiles.PrefillTiles(64, 32 if shape.reuses_keys else 16, warps=8, stages=5)
     if shape.num_kv_heads < 4:  # many workers, so many parts
-        chosen = chosen._replace(reduce_width=min(128, padded(shape.v_head_dim)), reduce_parts=8)
-    return chosen
+        return StackTiles(*chosen, registers, reduce_width=min(128, v_tile), reduce_parts=8)
+    return StackTiles(*chosen, registers, reduce_width=min(256, 2 * v_tile), reduce_parts=4)
 
 
 def split_tiles(chosen: DecodeTiles, batch_size: int) -> DecodeTiles:
     """Split-KV's settings beside stacks, which leave it short rows. Larger packs make fewer."""
-    pack = PACK if batch_size > 32 and PACK else chosen.pack
-    return chosen._replace(pack=pack, num_splits=None)
+    return chosen._replace(pack=4 if batch_size >= 64 else chosen.pack, num_splits=None)
 
 
 def pass_cost(shape: HeadShape) -> float:
     """The time that a stack takes over some keys, if one row alone takes 1."""
-    if shape.dtype == torch.float32:  # no tensor cores, so time grows with the tile
-        return 2.5
-    return 2.5 if shape.kv_dtype.itemsize == 1 else 1.25
+    if padded(shape.v_head_dim) > 256:
+        return 4.0
+    if shape.dtype == torch.float32 or shape.kv_dtype.itemsize == 1:
+        return 2.5  # there is no tensor core for the one, and the other is read twice as fast
+    return 1.25
 
 
 def min_gain(shape: HeadShape) -> int:

@@ -10,4 +10,5 @@ def eager_to_stack(monkeypatch):
     """Costs at which the smallest batch is worth stacking."""
     monkeypatch.setattr(tiles, "MIN_GAIN_BYTES", 0)
     monkeypatch.setattr(tiles, "STACK_COST", 1)
+    monkeypatch.setattr(tiles, "MEMBER_COST", 0)
     monkeypatch.setattr(tiles, "pass_cost", lambda shape: 1.25)

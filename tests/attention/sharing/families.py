@@ -4,9 +4,7 @@ import math
 
 import torch
 
-from pagedkv.attention import paged_decode
-from tests.attention.launches import use_portable_kernels
-from tests.attention.reference import make_batch, make_plan
+from tests.attention.reference import make_batch
 
 
 def make_family(device, rows, *, block_size=16, **shape):
@@ -57,12 +55,3 @@ def found_stacks(plan):
         for leader, start, end, _, _, name, size, _ in wholes
         if leader != -1
     )
-
-
-def launch_every_kernel():
-    """Those of a sharing plan, for compiling without a GPU."""
-    use_portable_kernels()
-    batch = make_batch("cpu", [40, 9], heads=(8, 2), dims=(128, 128), dtype=torch.bfloat16)
-    plan = make_plan(batch, share_prefixes=True, max_seq_len=2**20)
-    plan.update(batch.block_tables, batch.seq_lens)
-    paged_decode(*batch.decode, plan=plan, backend="triton")

@@ -38,24 +38,22 @@ def test_rows_that_share_all_their_keys(device, half, block_size):
     ]
 
 
-def test_a_group_too_large_for_one_stack(device, half):
-    batch = make_family(
-        device, [64] + [(64 + i, 0, 64) for i in range(6)], heads=(24, 1), dtype=half
-    )
-    assert decode(batch) == [(0, 64, [0, 1, 2, 3, 4]), (0, 64, [5, 6])]
+def test_a_group_too_large_for_one_stack(device):
+    rows = [64] + [(64 + i, 0, 64) for i in range(6)]
+    batch = make_family(device, rows, heads=(6, 1), dims=(80, 48), dtype=torch.float32)
+    assert decode(batch, scale=0.3) == [(0, 64, [0, 1, 2, 3, 4]), (0, 64, [5, 6])]
 
 
 @pytest.mark.parametrize(
     ("shape", "options"),
     [
-        ({"dtype": torch.float32, "heads": (6, 2), "dims": (80, 48)}, {"scale": 0.3}),
         ({"kv_dtype": FP8}, {"k_scale": 0.5, "v_scale": 2.0, "soft_cap": 1.5}),
-        ({"heads": (8, 1), "dims": (576, 512), "mla": True}, {}),
+        ({"heads": (3, 1), "dims": (576, 512), "mla": True}, {}),
     ],
-    ids=["float32", "fp8", "mla"],
+    ids=["fp8", "mla"],
 )
 def test_other_shapes_and_options(device, half, shape, options):
-    batch = make_family(device, [90, (100, 0, 80), (80, 0, 80)], **{"dtype": half} | shape)
+    batch = make_family(device, [90, (100, 0, 80), (80, 0, 80)], dtype=half, **shape)
     assert decode(batch, **options) == [(0, 80, [0, 1, 2])]
 
 

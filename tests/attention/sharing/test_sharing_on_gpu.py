@@ -6,13 +6,14 @@ import pytest
 import torch
 
 from pagedkv.attention import paged_decode
+from pagedkv.attention.sharing.tiles import MAX_ROWS
 from tests.attention.reference import FP8, assert_close, make_plan
 from tests.attention.sharing.families import found_stacks, make_family, random_rows
 
 pytestmark = pytest.mark.gpu
 
 LLAMA = {"heads": (32, 8), "dims": (128, 128), "dtype": torch.bfloat16}
-MLA = {"heads": (16, 1), "dims": (576, 512), "dtype": torch.bfloat16, "mla": True}
+MLA = {"heads": (8, 1), "dims": (576, 512), "dtype": torch.bfloat16, "mla": True}
 
 
 def test_one_graph_serves_shared_and_unshared_batches(device):
@@ -77,3 +78,12 @@ def test_random_families(device, shape, window):
         result = paged_decode(*batch.decode, plan=plan, window=window, return_lse=True)
         assert_close(result, batch.expected(window=window))
         assert batch_size < 70 or found_stacks(plan)
+
+
+def test_the_largest_batch_that_is_searched(device):
+    rows = [(250 + row % 40, row % 3, 240) if row > 2 else 260 for row in range(MAX_ROWS)]
+    batch = make_family(device, rows, heads=(8, 2), dims=(64, 64), dtype=torch.float16)
+    plan = make_plan(batch, share_prefixes=True)
+    plan.update(batch.block_tables, batch.seq_lens)
+    assert_close(paged_decode(*batch.decode, plan=plan, return_lse=True), batch.expected())
+    assert sum(len(members) for _, _, members in found_stacks(plan)) == MAX_ROWS

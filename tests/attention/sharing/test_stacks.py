@@ -13,7 +13,6 @@ from pagedkv.attention.sharing import tiles
 from pagedkv.attention.sharing.find import LEVELS
 from pagedkv.errors import InvalidArgumentError
 from tests.attention.sharing.families import found_stacks, random_rows
-from tests.offline import PORTABLE, compiled_kernels
 
 LLAMA = {"num_heads": 32, "num_kv_heads": 8, "head_dim": 128, "dtype": torch.bfloat16}
 ONE_KV_HEAD = LLAMA | {"num_kv_heads": 1}  # many workers, and stacks of four
@@ -103,7 +102,7 @@ def test_only_what_pays_is_stacked(device):
 
 def test_batches_that_cannot_gain_or_are_too_large_are_not_searched(device, monkeypatch):
     rows = [(8300, 0, 0), *[(8300, 0, 8192)] * 3]
-    assert planned(device, rows, ONE_KV_HEAD | {"num_heads": 128})[0]._workspace.stacks is None
+    assert planned(device, rows, LLAMA | {"num_heads": 1024})[0]._workspace.stacks is None
     assert planned(device, rows, window=128)[0]._workspace.stacks is None
     monkeypatch.setattr(tiles, "MAX_ROWS", 2)
     assert planned(device, rows)[0]._workspace.stacks is None
@@ -112,10 +111,3 @@ def test_batches_that_cannot_gain_or_are_too_large_are_not_searched(device, monk
 def test_share_prefixes_must_be_a_bool(device):
     with pytest.raises(InvalidArgumentError, match="share_prefixes"):
         planned(device, [(1, 0, 0)], share_prefixes="no")
-
-
-@pytest.mark.parametrize("target", PORTABLE)
-def test_the_kernels_compile(target):
-    compiled = compiled_kernels(target, "tests.attention.sharing.families:launch_every_kernel")
-    names = "claim group balance_stacks balance_rest stack split reduce_stacked"
-    assert compiled == {f"{name}_kernel" for name in names.split()}
