@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullLocator
 
 from bench.kernels.report import TIMES, Json, _markdown
 
@@ -15,7 +16,7 @@ PAGE = ROOT / "docs" / "sampled-decode.md"
 PERPLEXITY = ROOT / "bench" / "results" / "sampled-perplexity.json"
 MARKED_BLOCK = re.compile(r"(<!-- sampled: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
 PAPER = [("prop", 128), ("flash", 2048)]
-COLOURS = {"prop": "#2a7ab9", "flash": "#d9822b"}
+STYLES = {"prop": ("#2a7ab9", 7), "flash": ("#d9822b", -14)}  # a colour, and how far up labels are
 
 
 def load(path: Path) -> Json:
@@ -33,19 +34,22 @@ def plot(record: Json, path: Path) -> None:
     figure.suptitle(f"Sampled decode of {_label(name)} keys by samples a head, {record['card']}")
     panels = figure.subplots(1, len(cases), sharey=True, squeeze=False)[0]
     for axes, case in zip(panels, cases, strict=True):
-        for method, colour in COLOURS.items():
+        for method, (colour, rise) in STYLES.items():
             results = [each for each in case["results"] if each["method"] == method]
             points = [(each["error"], case["exact_us"] / each["us"]) for each in results]
             axes.plot(*zip(*points, strict=True), "o-", color=colour, label=method)
             for each, point in zip(results, points, strict=True):
                 style = {"textcoords": "offset points", "ha": "center", "color": colour}
-                axes.annotate(f"{each['samples']:,}", point, (0, 6), fontsize=8, **style)
+                axes.annotate(f"{each['samples']:,}", point, (0, rise), fontsize=8, **style)
         axes.axhline(1, color="black", linewidth=0.8)
         axes.set(xscale="log", xlabel="relative error", title=f"{case['attention']} attention")
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axes.xaxis.set_minor_locator(NullLocator())
+        axes.xaxis.set_major_formatter("{x:g}")
         axes.margins(0.08)
         axes.spines[["top", "right"]].set_visible(False)
     panels[0].set_ylabel("speed over exact decode")
-    panels[0].legend(frameon=False, loc="lower right")
+    panels[0].legend(frameon=False, loc="upper left")
     figure.savefig(path, dpi=100)
 
 

@@ -12,73 +12,69 @@ from pagedkv.attention.launch import arguments
 from pagedkv.attention.runtime import Hardware
 from pagedkv.attention.sampled import tiles
 from pagedkv.attention.sampled.kernels.flash import flash_kernel, join_kernel
-from pagedkv.attention.sampled.kernels.prop import Distribution, draw_kernel, weigh_kernel
+from pagedkv.attention.sampled.kernels.prop import STRIP, Distribution, draw_kernel, weigh_kernel
 from pagedkv.attention.sampled.settings import Sampling, flash_tile
 from pagedkv.attention.sampled.tiles import Tiles
-from pagedkv.attention.tiles import HeadShape, padded
+from pagedkv.attention.tiles import padded
 
 
 def decode(call: Call, sampling: Sampling) -> None:
     card, shape = runtime.hardware(call.q.device), arguments.head_shape(call)
     if sampling.method == "prop":
-        _prop(call, sampling, card, shape)
+        _prop(call, sampling, card, tiles.prop_rule(card, shape))
     else:
-        _flash(call, sampling, card, shape)
+        _flash(call, sampling, card, tiles.flash_rule(card, shape, flash_tile(call)))
 
 
-def _prop(call: Call, sampling: Sampling, card: Hardware, shape: HeadShape) -> None:
-    chosen, device = tiles.prop_rule(card, shape), call.q.device
+def _prop(call: Call, sampling: Sampling, card: Hardware, chosen: Tiles) -> None:
+    device, (batch_size, num_heads, _) = call.q.device, call.q.shape
     layout = arguments.layout(call, chosen.rows, chosen.keys, transposed=chosen.transposed)
-    lanes, workers = _lanes_and_workers(card, shape, chosen)
-    batch_size, num_heads = call.batch_size, shape.num_heads
-    max_strips = triton.cdiv(_most_keys(call), chosen.keys) * chosen.keys // chosen.strip
+    lanes, workers = _lanes_and_workers(call, card, chosen)
+    max_strips = triton.cdiv(_most_keys(call), chosen.keys) * chosen.keys // STRIP.value
     distribution = Distribution(
         call.q.new_empty(batch_size, num_heads, max_strips, dtype=torch.float32),
-        call.q.new_empty(batch_size, num_heads, max_strips, chosen.strip, dtype=torch.float16),
+        call.q.new_empty(batch_size, num_heads, max_strips, STRIP.value, dtype=torch.float16),
     )
     qkv = arguments.qkv(call)
     common = (distribution, max_strips, *_keys(call), *_lengths(call, sampling))
     runtime.launch(
         weigh_kernel, (lanes * workers,), device, qkv, *common,
-        L=layout, PACK=chosen.pack, STRIP=chosen.strip, EVICT=chosen.evict, PDL=card.has_pdl,
-        num_warps=chosen.warps, num_stages=arguments.stages(chosen.stages, call),
-        **({"maxnreg": chosen.registers} if chosen.registers else {}),
+        L=layout, PDL=card.has_pdl, num_stages=arguments.stages(chosen.stages, call),
     )  # fmt: skip
     runtime.launch(
         draw_kernel, (batch_size, num_heads), device,
         qkv, arguments.results(call), *common, *_draws(sampling),
-        L=layout, STRIP=chosen.strip, SAMPLES=chosen.second_tile, PDL=card.has_pdl,
-        num_warps=chosen.second_warps, num_stages=1,
+        L=layout, SAMPLES=tiles.samples_at_a_time(call.v_cache.shape[3]), PDL=card.has_pdl,
+        num_stages=1,
     )  # fmt: skip
 
 
-def _flash(call: Call, sampling: Sampling, card: Hardware, shape: HeadShape) -> None:
-    chosen, device = tiles.flash_rule(card, shape, flash_tile(call)), call.q.device
-    layout = arguments.layout(call, chosen.rows, chosen.keys, transposed=chosen.transposed)
-    lanes, workers = _lanes_and_workers(card, shape, chosen)
-    slots = (call.batch_size + workers, shape.num_heads)
+def _flash(call: Call, sampling: Sampling, card: Hardware, chosen: Tiles) -> None:
+    device, (batch_size, num_heads, _) = call.q.device, call.q.shape
+    layout = arguments.layout(call, chosen.rows, chosen.keys)
+    lanes, workers = _lanes_and_workers(call, card, chosen)
+    slots = (batch_size + workers, num_heads)
     partials = Partials(
-        call.q.new_empty(*slots, padded(shape.v_head_dim), dtype=torch.float32),
+        call.q.new_empty(*slots, padded(call.v_cache.shape[3]), dtype=torch.float32),
         call.q.new_empty(*slots, dtype=torch.float32),
     )
     lengths = _lengths(call, sampling)
+    limit = {} if chosen.max_registers is None else {"maxnreg": chosen.max_registers}
     runtime.launch(
         flash_kernel, (lanes * workers,), device,
         arguments.qkv(call), partials, *_keys(call), *lengths, *_draws(sampling),
-        L=layout, PDL=card.has_pdl, num_warps=chosen.warps, num_stages=chosen.stages,
-        **({"maxnreg": chosen.registers} if chosen.registers else {}),
+        L=layout, PDL=card.has_pdl, num_stages=chosen.stages, **limit,
     )  # fmt: skip
     runtime.launch(
-        join_kernel, (call.batch_size, shape.num_heads), device,
+        join_kernel, (batch_size, num_heads), device,
         partials, arguments.results(call), workers, *lengths,
-        L=layout, PARTS=chosen.second_tile, PDL=card.has_pdl,
-        num_warps=chosen.second_warps, num_stages=1,
+        L=layout, PDL=card.has_pdl, num_stages=1,
     )  # fmt: skip
 
 
-def _lanes_and_workers(card: Hardware, shape: HeadShape, chosen: Tiles) -> tuple[int, int]:
-    packs = shape.num_kv_heads // chosen.pack
-    lanes = packs * triton.cdiv(chosen.pack * shape.group_size, chosen.rows)
+def _lanes_and_workers(call: Call, card: Hardware, chosen: Tiles) -> tuple[int, int]:
+    num_kv_heads = call.k_cache.shape[2]
+    lanes = num_kv_heads * triton.cdiv(call.q.shape[1] // num_kv_heads, chosen.rows)
     return lanes, max(1, card.num_sms * chosen.programs_per_sm // lanes)
 
 

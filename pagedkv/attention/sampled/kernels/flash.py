@@ -17,6 +17,8 @@ from pagedkv.attention.sampled.kernels import noise, scores
 from pagedkv.attention.sampled.kernels.scores import Tile
 from pagedkv.attention.sampled.kernels.shares import Lengths, run_of, span_of, tiles_before
 
+PARTS = tl.constexpr(32)  # that are merged at a time
+
 
 @triton.jit(
     do_not_specialize=[
@@ -44,7 +46,7 @@ def flash_kernel(
     PDL: tl.constexpr,
 ) -> None:
     """Each worker attends to samples from its run of tiles."""
-    lane = scores.this_lane(L, 1)
+    lane = scores.this_lane(L)
     wait_for_predecessor(PDL)
     release_successor(PDL)
     lengths = Lengths(seq_lens, batch_size, capacity, window, min_length)
@@ -53,14 +55,15 @@ def flash_kernel(
         span = span_of(lengths, row, L.keys)
         end = tl.minimum(span.num_tiles, start + remaining)
         if end > start:
-            queries = scores.load_queries(qkv.q, row, span, lane, scaling, L, 1)
+            where, bounds = (0, row, lane.heads), (span.first, span.end)
+            queries = softmax.load_queries(qkv.q, where, lane.valid, bounds, scaling, L)
             source = Keys(qkv.k, qkv.v, tables, table_stride, row, lane.kv_head, None)
             seed = tl.load(seeds + row.to(tl.int64) * seed_stride)
             stream = noise.stream_of(seed, layer, span.end - 1)
             budget = tl.maximum(num_samples // span.num_tiles, 1).to(tl.float32)
             state = softmax.empty_state(L)
             for index in range(start, end):
-                tile = scores.score_tile(queries, source, index, scaling.soft_cap, L, 1)
+                tile = scores.score_tile(queries, source, index, scaling.soft_cap, L)
                 offsets = noise.offset_of(stream, lane.heads, index)
                 state = _add_samples(
                     state, tile, source, lane.valid, offsets, budget, queries.main.dtype, L
@@ -85,7 +88,6 @@ def join_kernel(
     window: tl.tensor,
     min_length: tl.tensor,
     L: tl.constexpr,
-    PARTS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """The grid is (rows, heads). Each merges what the workers left, by its log-sum-exp."""
@@ -138,8 +140,5 @@ def _add_samples(
     decay = tl.exp2(state.largest - largest)
     mass *= tl.exp2(tile_largest - largest)
     weights = (counts * (mass / budget)[:, None]).to(DTYPE)
-    if L.transposed:
-        acc = tl.dot(v.T, weights.T, state.acc * decay[None, :], input_precision="ieee")
-    else:
-        acc = tl.dot(weights, v, state.acc * decay[:, None], input_precision="ieee")
+    acc = tl.dot(weights, v, state.acc * decay[:, None], input_precision="ieee")
     return State(acc, largest, state.total * decay + mass)

@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from pagedkv.attention.kernels import softmax
 from pagedkv.attention.kernels.pdl import release_successor, wait_for_predecessor
 from pagedkv.attention.kernels.softmax import LN_2, LOWEST, MINUS_INF, Scaling, normalise
 from pagedkv.attention.kernels.views import Keys, Operands, Results, find_keys, load_heads, locate
 from pagedkv.attention.sampled.kernels import noise, scores
 from pagedkv.attention.sampled.kernels.shares import Lengths, run_of, span_of
 
+STRIP = tl.constexpr(16)  # keys; one warp's part of a product, so it reduces without a barrier
 CHUNK = tl.constexpr(1024)  # strips
 
 
@@ -42,13 +44,10 @@ def weigh_kernel(
     window: tl.tensor,
     min_length: tl.tensor,
     L: tl.constexpr,
-    PACK: tl.constexpr,
-    STRIP: tl.constexpr,
-    EVICT: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """Each worker weighs the keys of its run of tiles."""
-    lane = scores.this_lane(L, PACK)
+    lane = scores.this_lane(L)
     wait_for_predecessor(PDL)
     release_successor(PDL)
     lengths = Lengths(seq_lens, batch_size, capacity, window, min_length)
@@ -57,13 +56,14 @@ def weigh_kernel(
         span = span_of(lengths, row, L.keys)
         end = tl.minimum(span.num_tiles, start + remaining)
         if end > start:
-            queries = scores.load_queries(qkv.q, row, span, lane, scaling, L, PACK)
+            where, bounds = (0, row, lane.heads), (span.first, span.end)
+            queries = softmax.load_queries(qkv.q, where, lane.valid, bounds, scaling, L)
             source = Keys(qkv.k, qkv.v, tables, table_stride, row, lane.kv_head, None)
             first_strips = (row.to(tl.int64) * L.num_heads + lane.heads) * max_strips
             for index in range(start, end):
-                tile = scores.score_tile(queries, source, index, scaling.soft_cap, L, PACK)
+                tile = scores.score_tile(queries, source, index, scaling.soft_cap, L)
                 strips = first_strips + index * (L.keys // STRIP)
-                _store_strips(distribution, strips, lane.valid, tile.scores, L, STRIP, EVICT)
+                _store_strips(distribution, strips, lane.valid, tile.scores, L)
         remaining -= end - start
         row, start = row + 1, tl.zeros_like(start)
 
@@ -93,7 +93,6 @@ def draw_kernel(
     layer: tl.tensor,
     num_samples: tl.tensor,
     L: tl.constexpr,
-    STRIP: tl.constexpr,
     SAMPLES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -143,8 +142,6 @@ def _store_strips(
     valid: tl.tensor,
     scores: tl.tensor,
     L: tl.constexpr,
-    STRIP: tl.constexpr,
-    EVICT: tl.constexpr,
 ) -> None:
     """Of one tile, whose `scores` are [rows, keys]."""
     by_strip = tl.reshape(scores, [L.rows, L.keys // STRIP, STRIP])
@@ -152,10 +149,10 @@ def _store_strips(
     weights = tl.exp2(by_strip - largest[:, :, None])
     _, masses = normalise(largest, tl.sum(weights, 2))
     strips = first_strips[:, None] + tl.arange(0, L.keys // STRIP)[None, :]
-    tl.store(distribution.masses + strips, masses, mask=valid[:, None], eviction_policy=EVICT)
+    tl.store(distribution.masses + strips, masses, mask=valid[:, None])
     keys = first_strips[:, None] * STRIP + tl.arange(0, L.keys)[None, :]
     weights = tl.reshape(weights, scores.shape).to(tl.float16)
-    tl.store(distribution.weights + keys, weights, mask=valid[:, None], eviction_policy=EVICT)
+    tl.store(distribution.weights + keys, weights, mask=valid[:, None])
 
 
 @triton.jit
