@@ -61,10 +61,10 @@ class DecodePlan:
             from pagedkv.attention.launch import split_kv
 
             max_keys = min(self.max_seq_len, self.window or self.max_seq_len)
-            searched = stack_tiles.searched_sizes(self._shape, self.max_batch_size, max_keys)
+            searched = stack_tiles.max_searched(self._shape, self.max_batch_size, max_keys)
             self._schedules = split_kv.prepare_plan(
                 self._shape, self.max_batch_size, self.max_seq_len, self.device,
-                searched if share_prefixes else range(0),
+                searched if share_prefixes else 0,
             )  # fmt: skip
 
     def update(self, block_tables: Tensor | None, seq_lens: Tensor) -> None:

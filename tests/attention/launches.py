@@ -36,3 +36,10 @@ def large_heads():
         paged_decode(*batch.decode, num_splits=1, **TRITON)
     dense = torch.zeros(1, 1, 40, 256, dtype=torch.bfloat16)
     fmha(dense, dense, dense, **TRITON)
+
+
+def large_groups():
+    use_portable_kernels()
+    for heads, dims in [((64, 1), (192, 128)), ((32, 1), (160, 160))]:
+        batch = make_batch("cpu", [40], heads=heads, dims=dims, dtype=torch.bfloat16)
+        paged_decode(*batch.decode, num_splits=1, **TRITON)

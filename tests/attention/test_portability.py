@@ -1,10 +1,12 @@
 """Kernels compile for cards that are not here, and fit their shared memory."""
 
 import pytest
+import torch
 
+from pagedkv.attention import runtime
 from tests.offline import PORTABLE, compiled_kernels
 
-pytest.importorskip("triton")
+triton = pytest.importorskip("triton")
 
 KERNELS = "balance cut_evenly split reduce ragged dense padding write merge"
 KERNELS += " claim group balance_stacks balance_rest stack reduce_stacked"
@@ -20,3 +22,32 @@ def test_every_kernel_compiles(target):
 def test_large_heads_fit_a_card_with_little_shared_memory(target):
     compiled = compiled_kernels(target, "tests.attention.launches:large_heads")
     assert compiled >= {"split_kernel", "dense_kernel"}
+
+
+def test_large_groups_fit_hopper():
+    assert "split_kernel" in compiled_kernels("sm_90", "tests.attention.launches:large_groups")
+
+
+class TightKernel:
+    __name__ = "kernel"
+
+    def __init__(self, limit):
+        self.limit, self.tried = limit, []
+
+    def __getitem__(self, grid):
+        def run(num_stages):
+            self.tried.append(num_stages)
+            if num_stages > self.limit:
+                raise triton.OutOfResources(num_stages, self.limit, "shared memory")
+
+        return run
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_kernel_that_outgrows_the_estimate_gets_fewer_stages_and_a_warning():
+    kernel, cpu = TightKernel(2), torch.device("cpu")
+    with pytest.warns(RuntimeWarning, match="kernel does not fit"):
+        runtime.launch(kernel, (1,), cpu, num_stages=4)
+    assert kernel.tried == [4, 3, 2]
+    with pytest.raises(triton.OutOfResources):
+        runtime.launch(TightKernel(0), (1,), cpu, num_stages=1)

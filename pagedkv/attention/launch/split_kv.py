@@ -75,18 +75,18 @@ def short_rows(call: Call) -> None:
 
 
 def prepare_plan(
-    shape: HeadShape, max_batch_size: int, max_seq_len: int, device: torch.device, searched: range
+    shape: HeadShape, max_batch_size: int, max_seq_len: int, device: torch.device, max_searched: int
 ) -> list[Schedule]:
     """A workspace for each range of batch sizes that is scheduled alike.
 
-    Those of the sizes that are `searched` for shared prefixes have stacks.
+    Batches of up to `max_searched` rows are searched for shared prefixes, so theirs have stacks.
     """
     card = runtime.hardware(device)
-    stacks = sharing.allocate(card, shape, searched[-1], device) if searched else None
+    stacks = sharing.allocate(card, shape, max_searched, device) if max_searched else None
 
     def setup_for(batch_size: int) -> tuple[_Setup, bool]:
         chosen = tiles.decode_tiles(card, shape, batch_size, max_seq_len)
-        stacked = stacks is not None and batch_size in searched
+        stacked = stacks is not None and batch_size <= max_searched
         return _setup(
             card, shape, split_tiles(chosen, batch_size) if stacked else chosen, 1
         ), stacked

@@ -1,7 +1,6 @@
 """The launch settings of stacked attention, and the estimates that decide where it pays."""
 
 import functools
-import math
 from typing import NamedTuple
 
 import torch
@@ -65,6 +64,10 @@ def min_gain(shape: HeadShape) -> int:
     return max(1, MIN_GAIN_BYTES // (shape.bytes_per_key * shape.num_kv_heads))
 
 
-def searched_sizes(shape: HeadShape, max_batch_size: int, max_keys: int) -> range:
-    """The batch sizes in which rows that see at most `max_keys` keys could save enough."""
-    return range(1 + math.ceil(min_gain(shape) / max_keys), min(max_batch_size, MAX_ROWS) + 1)
+def max_searched(shape: HeadShape, max_batch_size: int, max_keys: int) -> int:
+    """The largest batch that a plan searches, or 0 if its rows see too few keys ever to gain.
+
+    All smaller batches are searched too, so that a new size never needs another kernel.
+    """
+    rows = min(max_batch_size, MAX_ROWS)
+    return rows if (rows - 1) * max_keys >= min_gain(shape) else 0

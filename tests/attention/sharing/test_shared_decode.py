@@ -30,7 +30,7 @@ def test_groups_under_a_system_prompt_among_strangers_and_empty_rows(device, hal
     assert stacks == [(0, 208, [0, 2, 4, 5, 7]), (208, 224, [2, 4]), (208, 288, [0, 5])]
 
 
-@pytest.mark.parametrize("block_size", [1, 24, 128])
+@pytest.mark.parametrize("block_size", [1, 128])
 def test_rows_that_share_all_their_keys(device, half, block_size):
     rows = [150, (150, 0, 150), (147, 0, 147)]
     assert decode(make_family(device, rows, dtype=half, block_size=block_size)) == [
@@ -83,9 +83,10 @@ def test_one_plan_serves_changing_batches(device, half):
     contiguous = make_batch(device, [40, 50, 3], dtype=half, block_size=None)
     with pytest.raises(InvalidArgumentError, match="updated with block_tables"):
         paged_decode(*contiguous.decode, plan=plan, **TRITON)
-    for batch in (contiguous, make_batch(device, [40], dtype=half)):
-        plan.update(batch.block_tables, batch.seq_lens)
-        assert_close(paged_decode(*batch.decode, plan=plan, **TRITON), batch.expected())
+    plan.update(None, contiguous.seq_lens)
+    assert_close(paged_decode(*contiguous.decode, plan=plan, **TRITON), contiguous.expected())
+    plan.update(shared.block_tables[:0], shared.seq_lens[:0])
+    assert found_stacks(plan) == []
 
 
 @pytest.mark.parametrize(

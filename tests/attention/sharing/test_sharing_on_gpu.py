@@ -48,7 +48,7 @@ def test_one_graph_serves_shared_and_unshared_batches(device):
 def test_new_sizes_neither_compile_nor_sync(device, monkeypatch):
     import triton
 
-    sizes = [(3, 37), (2, 16), (16, 224), (130, 17)]
+    sizes = [(3, 37), (1, 16), (16, 224), (130, 17)]
     batches = [make_family(device, [n] + [(n, 0, 16)] * (b - 1), **LLAMA) for b, n in sizes]
     plan = make_plan(batches[-1], share_prefixes=True, max_seq_len=2**15)
     compiled = []

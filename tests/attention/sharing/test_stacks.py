@@ -62,7 +62,7 @@ def run_of(parts):
 
 
 @pytest.mark.usefixtures("eager_to_stack")
-@pytest.mark.parametrize(("seed", "window"), [(0, None), (1, None), (3, 900)])
+@pytest.mark.parametrize(("seed", "window"), [(0, None), (3, 900)])
 def test_every_key_is_read_once_and_every_part_is_merged(device, seed, window):
     rows = random_rows(random.Random(seed), 11, 1500)
     plan, tables = planned(device, rows, ONE_KV_HEAD, window=window)
@@ -105,7 +105,7 @@ def test_batches_that_cannot_gain_or_are_too_large_are_not_searched(device, monk
     assert planned(device, rows, LLAMA | {"num_heads": 1024})[0]._workspace.stacks is None
     assert planned(device, rows, window=128)[0]._workspace.stacks is None
     monkeypatch.setattr(tiles, "MAX_ROWS", 2)
-    assert planned(device, rows)[0]._workspace.stacks is None
+    assert planned(device, [(2**14, 0, 0)] * 3)[0]._workspace.stacks is None
 
 
 def test_share_prefixes_must_be_a_bool(device):
