@@ -17,6 +17,7 @@ from pagedkv.attention.hopper.channel import open_channel
 from pagedkv.attention.hopper.mla.accumulator import accumulate
 from pagedkv.attention.hopper.mla.common import Channels, Vectors
 from pagedkv.attention.hopper.mla.loader import Pages, load_keys
+from pagedkv.attention.hopper.mla.prefetch import prefetch_first_tiles
 from pagedkv.attention.hopper.mla.scorer import score
 from pagedkv.attention.hopper.mla.shapes import HEADS, KEYS, LATENT, ROPE
 from pagedkv.attention.kernels.pdl import release_successor, wait_for_predecessor
@@ -26,9 +27,13 @@ _SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bi
 _PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
-@gluon.jit(do_not_specialize=["table_stride"], do_not_specialize_on_alignment=["tables"])
+@gluon.jit(
+    do_not_specialize=["table_stride", "num_rows", "capacity", "num_blocks"],
+    do_not_specialize_on_alignment=["tables"],
+)
 def mla_split_kernel(
     q: View,
+    keys: View,
     cache: tma.tensor_descriptor,
     tables: gl.tensor | None,
     table_stride: gl.tensor,
@@ -36,6 +41,9 @@ def mla_split_kernel(
     results: Results,
     partials: Partials,
     scale: gl.tensor,
+    num_rows: gl.tensor,
+    capacity: gl.tensor,
+    num_blocks: gl.tensor,
     NUM_HEADS: gl.constexpr,
     BLOCK_SIZE: gl.constexpr,
     PDL: gl.constexpr,
@@ -47,6 +55,8 @@ def mla_split_kernel(
     channels = _open_channels(cache.dtype)
     pages = Pages(cache, tables, table_stride)
 
+    limits = num_rows, capacity, num_blocks
+    prefetch_first_tiles(items, keys, tables, table_stride, limits, NUM_HEADS, BLOCK_SIZE)
     wait_for_predecessor(PDL)
     release_successor(PDL)
     gl.warp_specialize(

@@ -69,10 +69,11 @@ def run(call: Call, workspace: Workspace) -> None:
     q, cache, num_heads = call.q, call.k_cache, call.q.shape[1]
     runtime.launch(
         mla_split_kernel, (workspace.merges.shape[0] * count_lanes(num_heads),), q.device,
-        arguments.view(q),
+        arguments.view(q), arguments.view(cache),
         _describe(_Memory(cache.data_ptr(), cache.dtype), cache.shape, cache.stride()),
         call.block_tables, arguments.table_stride(call), workspace.items, arguments.results(call),
         Partials(workspace.partial_out, workspace.partial_lse), float(call.scale),
+        call.batch_size, call.capacity, cache.shape[0],
         NUM_HEADS=num_heads, BLOCK_SIZE=_block_size(call), PDL=True,
         num_warps=8, maxnreg=128,  # an equal share for 16 warps, until they trade
     )  # fmt: skip
