@@ -105,8 +105,8 @@ class Sweep:
                 raise PagedKVError(f"{leader} do not compile, or are wrong, on {case.name}")
             # One loss rules a challenger out, which also saves most of the time.
             gains = {
-                each: [*so_far, to_beat / time]
-                for (each, so_far), time in zip(gains.items(), times, strict=True)
+                each: [*gains[each], to_beat / time]
+                for each, time in zip(gains, times, strict=True)
                 if time <= MAX_LOSS * to_beat + JITTER_US
             }
             if not gains:
