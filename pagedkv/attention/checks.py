@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -117,7 +117,7 @@ def integer(name: str, value: Any, low: int = 1, high: int = MAX_POSITION) -> in
         raise InvalidArgumentError(
             f"{name} must be an integer from {low:,} to {high:,}, not {value!r}"
         )
-    return value if isinstance(value, (int, torch.SymInt)) else int(value)
+    return cast(int, value) if isinstance(value, (int, torch.SymInt)) else int(value)
 
 
 def optional_integer(name: str, value: Any, low: int = 1, high: int = MAX_POSITION) -> int | None:

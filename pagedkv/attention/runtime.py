@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -45,7 +46,7 @@ def hardware(device: torch.device) -> Hardware:
     """Describe the device of a tensor."""
     if device.type != "cuda":
         return INTERPRETER
-    card = torch.cuda.get_device_properties(device)
+    card: Any = torch.cuda.get_device_properties(device)  # whose fields differ by maker
     if torch.version.hip:
         return Hardware(card.name, card.multi_processor_count, card.shared_memory_per_block, 0)
     capability = 10 * card.major + card.minor
@@ -66,18 +67,34 @@ def launch(
         constants["launch_pdl"] = True
     if device.type == "cuda" and device.index != torch.cuda.current_device():
         with torch.cuda.device(device):
-            kernel[grid](*args, **constants)
+            _run(kernel, grid, args, constants)
         return
-    compiled = kernel[grid](*args, **constants)
+    compiled = _run(kernel, grid, args, constants)
     if _recorder.launches is not None:
         rest = (constants[name] for name in kernel.arg_names[len(args) :])
         _recorder.launches.append(Launch(compiled[(*grid, 1, 1)[:3]], (*args, *rest)))
 
 
+def _run(kernel: Any, grid: tuple[int, ...], args: Any, constants: dict[str, Any]) -> Any:
+    """Tiles are sized by an estimate of shared memory, which another compiler may exceed."""
+    try:
+        return kernel[grid](*args, **constants)
+    except Exception as error:
+        from triton import OutOfResources  # this module must load without Triton
+
+        stages = constants.get("num_stages", 1)
+        if not isinstance(error, OutOfResources) or stages == 1:
+            raise
+    message = f"{kernel.__name__} does not fit this card with {stages} stages, so it gets fewer"
+    warnings.warn(f"{message}: the same results, more slowly", RuntimeWarning, stacklevel=2)
+    return _run(kernel, grid, args, constants | {"num_stages": stages - 1})
+
+
 @contextlib.contextmanager
 def recording() -> Iterator[list[Launch]]:
     """Collect this thread's launches on the current GPU."""
-    _recorder.launches = launches = []
+    launches: list[Launch] = []
+    _recorder.launches = launches
     try:
         yield launches
     finally:

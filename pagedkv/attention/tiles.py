@@ -108,9 +108,12 @@ def decode_rule(
     rows = padded(min(queries * shape.group_size, max_rows))
     room = card.shared_memory - _fixed_bytes(shape, rows)
     keys = 32 if exact else 128
-    while keys > 16 and 2 * keys * _resident_bytes(shape) > room:
+    held = int(card.capability >= 90 and rows >= 64)  # an asynchronous product holds a buffer
+    if not held:
+        room -= 128 * rows + 3072  # the weights of a full tile, and its block ids
+    while keys > 16 and (2 + held) * keys * _resident_bytes(shape) > room:
         keys //= 2
-    buffers = min(2, room // (keys * _resident_bytes(shape)))
+    buffers = min(2, room // (keys * _resident_bytes(shape)) - held)
     chosen = DecodeTiles(
         keys,
         warps=8 if rows * padded(shape.v_head_dim) >= 8192 else 4,
@@ -118,7 +121,7 @@ def decode_rule(
         max_rows=max_rows,
         min_keys=16 if shape.reuses_keys else 64,
         # Each row costs a pause in the stream of loads, and larger packs make fewer, longer rows.
-        pack=4 if batch_size > 128 else 2,
+        pack=4 if batch_size > 128 or shape.group_size == 1 else 2,
         prefetch=max(32, 2 * keys),
     )
     if shape.reuses_keys:  # one KV head is cut into many parts, which makes the reduce's tiles tall
