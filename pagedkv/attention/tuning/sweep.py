@@ -100,15 +100,15 @@ class Sweep:
         """The challenger that gains most on average and loses nowhere, or else the leader."""
         gains: dict[Settings, list[float]] = {each: [] for each in challengers if each != leader}
         for case in cases:
-            to_beat, *times = self.time(case, [leader, *gains])
+            rivals: list[Settings] = list(gains)
+            to_beat, *times = self.time(case, [leader, *rivals])
             if math.isinf(to_beat):
                 raise PagedKVError(f"{leader} do not compile, or are wrong, on {case.name}")
             # One loss rules a challenger out, which also saves most of the time.
-            gains = {
-                each: [*gains[each], to_beat / time]
-                for each, time in zip(gains, times, strict=True)
-                if time <= MAX_LOSS * to_beat + JITTER_US
-            }
+            for rival, time in zip(rivals, times, strict=True):
+                gains[rival].append(to_beat / time)
+                if time > MAX_LOSS * to_beat + JITTER_US:
+                    del gains[rival]
             if not gains:
                 return leader
         means = {each: statistics.geometric_mean(gains[each]) for each in gains}
