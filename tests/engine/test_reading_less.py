@@ -40,6 +40,7 @@ def sharing_steps(monkeypatch):
     """Sharing pays from one block up. The list gets each step that looks, and what it found."""
     monkeypatch.setattr(tiles, "MIN_GAIN_BYTES", 0)
     monkeypatch.setattr(tiles, "STACK_COST", 1)
+    monkeypatch.setattr(tiles, "MEMBER_COST", 0)
     monkeypatch.setattr(tiles, "pass_cost", lambda shape: 1.25)
     steps, run_step = [], Runner._run
 
