@@ -52,8 +52,7 @@ def decode(call: Call, splitting: Splitting) -> None:
     if batch_invariant:
         chosen = tiles.decode_rule(card, shape)  # a tuned entry would depend on the batch
     else:
-        max_seq_len = max_seq_len or call.capacity
-        chosen = tiles.decode_tiles(card, shape, call.batch_size, max_seq_len)
+        chosen = _tiles_for(card, shape, call.batch_size, max_seq_len or call.capacity)
         if workspace and workspace.stacks and num_splits is None:
             chosen = split_tiles(chosen, call.batch_size)
     setup = _setup(card, shape, chosen, 1)
@@ -85,11 +84,11 @@ def prepare_plan(
     stacks = sharing.allocate(card, shape, max_searched, device) if max_searched else None
 
     def setup_for(batch_size: int) -> tuple[_Setup, bool]:
-        chosen = tiles.decode_tiles(card, shape, batch_size, max_seq_len)
+        chosen = _tiles_for(card, shape, batch_size, max_seq_len)
         stacked = stacks is not None and batch_size <= max_searched
-        return _setup(
-            card, shape, split_tiles(chosen, batch_size) if stacked else chosen, 1
-        ), stacked
+        if stacked:
+            chosen = split_tiles(chosen, batch_size)
+        return _setup(card, shape, chosen, 1), stacked
 
     # The rules change settings only at a power of two, or just after it.
     powers = [2**power for power in range(max_batch_size.bit_length() + 1)]
@@ -122,6 +121,11 @@ def balance(
         MAX_QUERIES=SHORT_QUERIES, CHUNK=SCHEDULE_CHUNK, PDL=runtime.hardware(device).has_pdl,
         num_warps=8, num_stages=1,
     )  # fmt: skip
+
+
+def _tiles_for(card: Hardware, shape: HeadShape, batch_size: int, max_seq_len: int) -> DecodeTiles:
+    """By powers of two, so that a call gets the settings that its plan has scheduled for."""
+    return tiles.decode_tiles(card, shape, 1 << (batch_size - 1).bit_length(), max_seq_len)
 
 
 @functools.cache

@@ -168,7 +168,8 @@ def test_a_shipped_table_is_current_and_never_causes_a_compile_after_warm_up(pat
         if each.operator == "decode":
             settings = each.tiles or tiles.decode_rule(CARD, each.shape)
             assert settings.num_splits is None
-            compiled = settings._replace(programs_per_sm=0, min_keys=0, reduce_programs_per_sm=0)
+            at_run_time = ("programs_per_sm", "min_keys", "pack", "reduce_programs_per_sm")
+            compiled = settings._replace(**dict.fromkeys(at_run_time, 0))
         else:
             compiled = each.tiles
         assert kernels.setdefault((each.operator, each.shape), compiled) == compiled
