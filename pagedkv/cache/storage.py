@@ -38,14 +38,20 @@ class KVCache:
         self.num_kv_heads = as_integer("num_kv_heads", num_kv_heads, low=1)
         self.head_dim, self.v_head_dim = _head_dims(head_dim, v_head_dim, mla)
         self.dtype = _checked_dtype(dtype)
-        shape = (self.num_layers, self.num_blocks, self.block_size, self.num_kv_heads)
+        layer = (self.num_blocks, self.block_size, self.num_kv_heads)
+        if mla:  # a tensor a layer, as torch.compile fixes the offsets of overlapping views
+            shapes: list[tuple[int, ...]] = [(*layer, self.head_dim)] * self.num_layers
+        else:
+            shapes = [(self.num_layers, *layer, dim) for dim in (self.head_dim, self.v_head_dim)]
         self._stores = [
-            torch.zeros(*shape, width, dtype=self.dtype, device=_checked_device(device))
-            for width in ([self.head_dim] if mla else [self.head_dim, self.v_head_dim])
+            torch.zeros(shape, dtype=self.dtype, device=_checked_device(device)) for shape in shapes
         ]
-        keys, values = self._stores[0], self._stores[-1][..., : self.v_head_dim]
-        self._layers = [(keys[i], values[i]) for i in range(self.num_layers)]
-        self.device = keys.device
+        if mla:
+            self._layers = [(keys, keys[..., : self.v_head_dim]) for keys in self._stores]
+        else:
+            keys, values = self._stores
+            self._layers = [(keys[i], values[i]) for i in range(self.num_layers)]
+        self.device = self._stores[0].device
         self.nbytes = sum(store.nbytes for store in self._stores)
 
     @staticmethod
@@ -88,7 +94,7 @@ class KVCache:
         with torch.inference_mode():  # the tensors may have been made under it
             for source, destination in pairs:
                 for store in self._stores:
-                    store[:, destination].copy_(store[:, source])
+                    store.select(-4, destination).copy_(store.select(-4, source))
 
 
 def _head_dims(head_dim: int, v_head_dim: int | None, mla: bool) -> tuple[int, int]:

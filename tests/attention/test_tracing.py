@@ -5,6 +5,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from pagedkv.attention import fmha, merge_states, paged_decode, paged_prefill, write_kv
+from pagedkv.cache import KVCache
 from tests.attention.reference import make_batch, make_plan
 
 
@@ -42,6 +43,23 @@ def test_a_full_graph_gives_the_eager_results(device, backend):
     step = torch.compile(step_of(traced, backend), fullgraph=True, backend=compiler)
     torch.testing.assert_close(step(*traced.prefill), step_of(eager, backend)(*eager.prefill))
     assert torch.equal(traced.k_cache, eager.k_cache)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_one_compiled_function_serves_each_layer_of_an_mla_cache(device, dynamic):
+    tables, seq_lens = torch.tensor([[2]], device=device), torch.tensor([1], device=device)
+
+    def step(k, k_cache, v_cache):
+        write_kv(k, k[..., :32], k_cache, v_cache, tables[0] * 16, backend="torch")
+        return paged_decode(k, k_cache, v_cache, tables, seq_lens, backend="torch")
+
+    torch.compiler.reset()
+    step = torch.compile(step, fullgraph=True, backend="aot_eager", dynamic=dynamic)
+    cache = KVCache(3, 4, 16, 1, 48, v_head_dim=32, mla=True, device=device)
+    keys = [torch.randn(1, 1, 48, device=device) for _ in range(3)]
+    for layer, k in enumerate(keys):
+        torch.testing.assert_close(step(k, *cache.layer(layer)), k[..., :32])
+    assert all(torch.equal(cache.layer(layer)[0][2, 0], k[0]) for layer, k in enumerate(keys))
 
 
 def test_the_custom_ops_pass_opcheck(device):
