@@ -57,6 +57,7 @@ class DecodePlan:
         self._replays = Replays() if self.device.type == "cuda" else None
         self._schedules: list[Schedule] = []  # by rising batch size; only Triton splits
         self._workspace: Workspace | None = None
+        self._seq_lens: Tensor | None = None  # where there is no schedule to read them from
         if backends.runs_on("triton", self.device):
             from pagedkv.attention.launch import split_kv
 
@@ -76,6 +77,8 @@ class DecodePlan:
                 f"{self.max_batch_size}"
             )
         self._batch_size = batch_size = seq_lens.shape[0]
+        if not self._schedules:
+            self._seq_lens = None if dispatch.is_traced(seq_lens) else seq_lens.clone()
         for max_batch_size, workspace, row_cost, min_keys in self._schedules:
             if batch_size > max_batch_size:
                 continue
@@ -97,6 +100,14 @@ class DecodePlan:
     def _scheduled(self) -> tuple[int | None, bool]:
         """All that a call's launches depend on in the last update: rows, and whether it stacks."""
         return self._batch_size, self._workspace is not None and self._workspace.stacks is not None
+
+    def _scheduled_lengths(self) -> dict[int, int]:
+        """Each row's length at the last update. This syncs."""
+        if self._workspace is None:
+            return {} if self._seq_lens is None else dict(enumerate(self._seq_lens.tolist()))
+        from pagedkv.attention.launch import split_kv
+
+        return split_kv.scheduled_lengths(self._workspace)
 
     def _workspace_for(self, call: Call) -> Workspace | None:
         """The workspace, if `call` is one that the plan was made and updated for."""
@@ -135,7 +146,7 @@ def _head_shape(
         raise InvalidArgumentError(f"dtype must be one of {checks.FLOAT_TYPES}, not {dtype!r}")
     if kv_dtype not in (None, dtype, checks.FP8):
         raise InvalidArgumentError(f"kv_dtype must be {dtype} or {checks.FP8}, not {kv_dtype!r}")
-    # A plan never sees the caches. The guess only steers the number of workers.
+    # A plan never sees the caches. The guess only steers the number of workers, and estimates.
     is_mla = num_kv_heads == 1 and v_head_dim < head_dim
     return HeadShape(
         num_heads, num_kv_heads, head_dim, v_head_dim, dtype, kv_dtype or dtype, is_mla

@@ -13,7 +13,13 @@ from pagedkv.attention import runtime, tiles
 from pagedkv.attention.call import Call, Schedule, Splitting, Stacks, Workspace
 from pagedkv.attention.hopper import mla
 from pagedkv.attention.kernels.reduce import reduce_kernel
-from pagedkv.attention.kernels.schedule import RECORD_SIZE, balance_kernel, cut_evenly_kernel
+from pagedkv.attention.kernels.schedule import (
+    NONE,
+    RECORD_SIZE,
+    Item,
+    balance_kernel,
+    cut_evenly_kernel,
+)
 from pagedkv.attention.kernels.split import split_kernel
 from pagedkv.attention.kernels.views import MAX_PACK, Partials
 from pagedkv.attention.launch import arguments, sharing
@@ -85,10 +91,9 @@ def prepare_plan(
 
     def setup_for(batch_size: int) -> tuple[_Setup, bool]:
         chosen = _tiles_for(card, shape, batch_size, max_seq_len)
-        stacked = stacks is not None and batch_size <= max_searched
-        if stacked:
-            chosen = split_tiles(chosen, batch_size)
-        return _setup(card, shape, chosen, 1), stacked
+        if stacks is None or batch_size > max_searched:
+            return _setup(card, shape, chosen, 1), False
+        return _setup(card, shape, split_tiles(chosen, batch_size), 1), True
 
     # The rules change settings only at a power of two, or just after it.
     powers = [2**power for power in range(max_batch_size.bit_length() + 1)]
@@ -121,6 +126,16 @@ def balance(
         MAX_QUERIES=SHORT_QUERIES, CHUNK=SCHEDULE_CHUNK, PDL=runtime.hardware(device).has_pdl,
         num_warps=8, num_stages=1,
     )  # fmt: skip
+
+
+def scheduled_lengths(workspace: Workspace) -> dict[int, int]:
+    """The length of each row in the workers' chains."""
+    items = [Item(*record) for record in workspace.items.tolist()]
+    lengths = {}
+    for index in range(workspace.merges.shape[0]):
+        while index != NONE.value and (item := items[index]).row != NONE.value:
+            lengths[item.row], index = item.seq_len, item.link
+    return lengths
 
 
 def _tiles_for(card: Hardware, shape: HeadShape, batch_size: int, max_seq_len: int) -> DecodeTiles:
@@ -214,7 +229,7 @@ def _attend(call: Call, setup: _Setup, workspace: Workspace, *, may_split: bool)
     per_cut = max(1, min(per_cut, queries * shape.num_heads))
     if workspace.stacks:
         sharing.reduce(call, workspace, layout, chosen, per_cut)
-    elif may_split and workers > 1:
+    elif may_split:  # one worker gives an empty grid, which compiles for later calls
         runtime.launch(
             reduce_kernel, (workers - 1, per_cut), device,
             partials, workspace.merges, results,
