@@ -48,6 +48,13 @@ class Call(NamedTuple):
         return width * self.k_cache.shape[1]
 
     @property
+    def value_scale(self) -> Scale:
+        """Values that lie in the keys were stored with the keys' scale."""
+        inherits = self.v_scale is None and self.k_scale is not None
+        in_keys = inherits and values_in_keys(self.k_cache, self.v_cache)
+        return self.k_scale if in_keys else self.v_scale
+
+    @property
     def reach(self) -> int | None:
         """How far past its own position a query sees; None if to the last key."""
         return 0 if self.causal else self.lookahead

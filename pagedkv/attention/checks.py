@@ -7,7 +7,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from pagedkv.attention.call import Scale
+from pagedkv.attention.call import Scale, Write, values_in_keys
 from pagedkv.errors import InvalidArgumentError
 
 FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -157,6 +157,16 @@ def cache_scale(name: str, value: Any, device: torch.device) -> Scale:
             f"not {value.dtype} of shape {list(value.shape)} on {value.device}"
         )
     return value
+
+
+def one_scale_for_mla(write: Write) -> None:
+    """Tensors are not compared, which would sync."""
+    k_scale = 1.0 if write.k_scale is None else write.k_scale
+    known = isinstance(k_scale, float) and isinstance(write.v_scale, float)
+    if known and write.v_scale != k_scale and values_in_keys(write.k_cache, write.v_cache):
+        raise InvalidArgumentError(
+            f"v_scale must equal k_scale, {k_scale}, since v_cache is a view of k_cache"
+        )
 
 
 def unit_stride(indices: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ straight to the back end, since the dispatcher would cost as much host time as t
 import torch
 from torch import Tensor
 
-from pagedkv.attention import backends
+from pagedkv.attention import backends, checks
 from pagedkv.attention.call import Call, Scale, Splitting, Workspace, Write
 from pagedkv.attention.validation import validate_call, validate_slots
 
@@ -74,6 +74,7 @@ def _run_attend(call: Call, splitting: Splitting | None, name: str, validate: bo
 
 def _run_write(write: Write, name: str, validate: bool) -> None:
     backend = backends.load(name, write.k.device)
+    checks.one_scale_for_mla(write)
     if validate:
         validate_slots(write.slots, write.k_cache.shape[0] * write.k_cache.shape[1])
     if write.k.numel():

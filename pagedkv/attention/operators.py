@@ -8,6 +8,7 @@ from torch import Tensor
 from pagedkv.attention import checks, dispatch, replay
 from pagedkv.attention.call import Call, Scale, Splitting, Write
 from pagedkv.attention.plan import DecodePlan
+from pagedkv.attention.validation import validate_plan
 from pagedkv.errors import InvalidArgumentError
 
 # The output, or with `return_lse` the pair (output, log-sum-exp). A union would make every typed
@@ -64,6 +65,8 @@ def paged_decode(
         max_seq_len if plan is None else plan.max_seq_len,
         None if plan is None else plan._workspace_for(call),
     )
+    if validate and plan is not None and not dispatch.is_traced(q):
+        validate_plan(plan._scheduled_lengths, seq_lens)
     if replays is None:
         dispatch.attend(call, backend, validate=validate, splitting=splitting)
     else:

@@ -33,6 +33,7 @@ class Launch(NamedTuple):
 
 class _Recorder(threading.local):
     launches: list[Launch] | None = None
+    compiles_only = False
 
 
 _recorder = _Recorder()
@@ -63,6 +64,8 @@ def launch(
     A kernel that is given `PDL=True` may start before its predecessor has ended, so it must call
     `wait_for_predecessor` before it touches any memory that another kernel writes or reads.
     """
+    if _recorder.compiles_only:
+        grid = (0,)
     if constants.get("PDL"):
         constants["launch_pdl"] = True
     if device.type == "cuda" and device.index != torch.cuda.current_device():
@@ -88,6 +91,16 @@ def _run(kernel: Any, grid: tuple[int, ...], args: Any, constants: dict[str, Any
     message = f"{kernel.__name__} does not fit this card with {stages} stages, so it gets fewer"
     warnings.warn(f"{message}: the same results, more slowly", RuntimeWarning, stacklevel=2)
     return _run(kernel, grid, args, constants | {"num_stages": stages - 1})
+
+
+@contextlib.contextmanager
+def compiling_only() -> Iterator[None]:
+    """Give this thread's launches empty grids, so that they compile and run nothing."""
+    _recorder.compiles_only = True
+    try:
+        yield
+    finally:
+        _recorder.compiles_only = False
 
 
 @contextlib.contextmanager

@@ -1,5 +1,7 @@
 """The checks of `validate=True`, which read lengths and block ids and so wait for the device."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -31,6 +33,17 @@ def validate_call(call: Call) -> None:
         if used.any():
             blocks = call.block_tables.where(used, 0)
             _require_range("block_tables", blocks, 0, num_blocks - 1, "the cache's blocks")
+
+
+def validate_plan(scheduled_lengths: Callable[[], dict[int, int]], seq_lens: Tensor) -> None:
+    _refuse_capture(seq_lens)
+    lengths = seq_lens.tolist()
+    for row, length in scheduled_lengths().items():
+        if lengths[row] != length:
+            raise InvalidArgumentError(
+                f"plan is stale: seq_lens[{row}] is {lengths[row]:,}, but was {length:,} at the "
+                "last plan.update()"
+            )
 
 
 def validate_slots(slots: Tensor, num_slots: int) -> None:

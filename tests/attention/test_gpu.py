@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from pagedkv.attention import fmha, paged_decode, paged_prefill, runtime, write_kv
+from pagedkv.attention import fmha, merge_states, paged_decode, paged_prefill, runtime, write_kv
 from tests.attention.reference import assert_close, attention, make_batch, make_plan
 
 pytestmark = pytest.mark.gpu
@@ -64,12 +64,14 @@ def test_new_sizes_neither_compile_nor_sync(device, monkeypatch):
         torch.cuda.set_sync_debug_mode("error")
         try:
             paged_decode(*decode.decode)
-            paged_prefill(*prefill.prefill)
+            out, lse = paged_decode(*decode.decode, batch_invariant=True, return_lse=True)
+            merge_states(out[None, :, :12].contiguous(), lse[None, :, :12].contiguous())
+            paged_prefill(*prefill.prefill, max_query_len=37)
             write_kv(*decode.rows[0], decode.k_cache, decode.v_cache, slots)
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
-    run(3, 37)
+    run(1, 37)
     compiled = []
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **job: compiled.append(job))
     for size in [(1, 1), (16, 16), (1, 224), (130, 9)]:

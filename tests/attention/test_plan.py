@@ -17,6 +17,20 @@ def test_one_plan_serves_changing_batches(device, backend, half, window):
         assert_close(result, batch.expected(window=window))
 
 
+@pytest.mark.parametrize("has_schedules", [True, False])
+def test_validation_finds_a_stale_plan(device, has_schedules):
+    batch = make_batch(device, [400, 3, 0, 9])
+    plan = make_plan(batch)
+    if not has_schedules:
+        plan._schedules.clear()  # as on a machine without Triton
+    plan.update(batch.block_tables, batch.seq_lens)
+    options = {"plan": plan, "validate": True, "backend": "torch", "return_lse": True}
+    assert_close(paged_decode(*batch.decode, **options), batch.expected())
+    batch.seq_lens[3] += 1
+    with pytest.raises(InvalidArgumentError, match=r"seq_lens\[3\] is 10, but was 9"):
+        paged_decode(*batch.decode, **options)
+
+
 def test_the_workspace_does_not_grow_with_length(device):
     pytest.importorskip("triton")
     batch = make_batch(device, [1])

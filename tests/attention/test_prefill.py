@@ -93,6 +93,23 @@ def test_tokens_after_the_last_row_give_zeros(device, backend, half, hint):
     assert lse[13:].isneginf().all()
 
 
+def test_tokens_before_the_first_row_give_zeros(device, backend, half):
+    batch = make_batch(device, [40, 9], [12, 1], heads=(2, 1), dtype=half)
+    expected, padding = batch.expected(), batch.q.new_full((3, 2, 32), torch.nan)
+    batch.q, batch.query_starts = torch.cat([padding, batch.q, padding]), batch.query_starts + 3
+    out = torch.full_like(batch.q, torch.nan)
+    _, lse = paged_prefill(*batch.prefill, out=out, backend=backend, return_lse=True)
+    assert_close((out[3:16], lse[3:16]), expected)
+    assert not out[[0, 1, 2, 16, 17, 18]].any()
+
+
+def test_autocast_does_not_round_float32(device, backend):
+    batch = make_batch(device, [40, 9], [12, 1], heads=(2, 1))
+    with torch.autocast(device.type, dtype=torch.bfloat16):
+        result = paged_prefill(*batch.prefill, backend=backend, return_lse=True)
+    assert_close(result, batch.expected())
+
+
 def check_dense(device, backend, dtype, lengths, *, heads=(4, 2), dims=(32, 32), **options):
     torch.manual_seed(0)
     q = torch.randn(2, heads[0], lengths[0], dims[0]).to(device, dtype)

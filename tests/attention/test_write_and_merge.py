@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from pagedkv.attention import merge_states, write_kv
+from pagedkv.attention import merge_states, paged_decode, write_kv
+from pagedkv.errors import InvalidArgumentError
 from tests.attention.reference import FP8, assert_close, attention
 
 
@@ -23,6 +24,16 @@ def test_mla_stores_only_the_keys(device, backend):
     slots = torch.tensor([1], device=device)
     write_kv(k, -k[..., :32], cache, cache[..., :32], slots, backend=backend)
     assert torch.equal(cache[0, 1], k[0])
+
+
+def test_mla_values_have_the_scale_of_the_keys(device, backend):
+    k, cache = torch.randn(1, 1, 48, device=device), torch.zeros(1, 2, 1, 48, device=device)
+    caches, slots = (cache, cache[..., :32]), torch.tensor([0], device=device)
+    options = {"k_scale": 0.5, "backend": backend}
+    write_kv(k, k[..., :32], *caches, slots, **options)
+    torch.testing.assert_close(paged_decode(k, *caches, None, slots + 1, **options), k[..., :32])
+    with pytest.raises(InvalidArgumentError, match="v_scale must equal k_scale"):
+        write_kv(k, k[..., :32], *caches, slots, v_scale=2.0, **options)
 
 
 def test_fp8_is_scaled_and_saturates(device, backend):

@@ -4,6 +4,7 @@ It reads lengths and block ids on the host anyway, so it refuses bad ones even w
 `validate=True`: a quick test finds them, and the full validation names them.
 """
 
+import contextlib
 import itertools
 import math
 from collections.abc import Iterator
@@ -94,13 +95,21 @@ def _attend(call: Call, *, batched: bool) -> None:
     lse = None if call.lse is None else call.lse.new_full(q.shape[:2], -math.inf)
     spans = sorted(_spans(call), reverse=True)
     for group in _groups(call, spans) if batched else ([span] for span in spans):
-        tokens, group_out, group_lse = _attend_group(call, q, group)
+        with _without_autocast(q.device):
+            tokens, group_out, group_lse = _attend_group(call, q, group)
         out[tokens] = group_out.to(out.dtype)
         if lse is not None and group_lse is not None:
             lse[tokens] = group_lse
     call.out.copy_(out.view(call.out.shape))
     if call.lse is not None and lse is not None:
         call.lse.copy_(lse.view(call.lse.shape))
+
+
+def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """A host program's autocast would round the float32 products."""
+    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+        return torch.autocast(device.type, enabled=False)
+    return contextlib.nullcontext()
 
 
 def _spans(call: Call) -> Iterator[_Span]:
@@ -167,7 +176,7 @@ def _attend_group(
     # Padding repeats a row's last key: an unused slot may hold NaN, which no mask would hide.
     where = _locate(call, rows, keys.minimum(end_key - 1))
     k = _gather(call.k_cache, where, call.k_scale)
-    v = _gather(call.v_cache, where, call.v_scale)
+    v = _gather(call.v_cache, where, call.value_scale)
     out, lse = _softmax_attention(call, q[tokens].float(), k, v, visible)
     return tokens, out, lse
 

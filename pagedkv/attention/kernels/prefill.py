@@ -89,15 +89,17 @@ def padding_kernel(
     L: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Give the tokens after the last row the result of seeing no key."""
+    """Give the tokens before the first row and after the last the result of seeing no key."""
     wait_for_predecessor(PDL)
     release_successor(PDL)
     nothing = tl.zeros([L.rows, L.v_tile], tl.float32), tl.full([L.rows], MINUS_INF, tl.float32)
-    start = tl.load(query_starts + batch_size).to(tl.int32) * L.num_heads
-    end, step = num_tokens * L.num_heads, tl.num_programs(0) * L.rows
-    for first in range(start + tl.program_id(0) * L.rows, end, step):
+    leading = tl.load(query_starts).to(tl.int32)
+    owned = tl.load(query_starts + batch_size).to(tl.int32) - leading
+    end, step = (num_tokens - owned) * L.num_heads, tl.num_programs(0) * L.rows
+    for first in range(tl.program_id(0) * L.rows, end, step):
         pairs = first + tl.arange(0, L.rows)
-        where = (0, pairs // L.num_heads, pairs % L.num_heads)
+        tokens = pairs // L.num_heads
+        where = (0, tl.where(tokens < leading, tokens, tokens + owned), pairs % L.num_heads)
         softmax.store_result(results, where, pairs < end, nothing, L)
 
 

@@ -57,23 +57,25 @@ def reduce_row(
         _reduce_tiles(partials, merge, team, results, L, QUERIES, TILE, 4)
 
 
-@triton.jit(do_not_specialize=["num_parts"])
+@triton.jit(do_not_specialize=["part_stride", "head_stride", "num_parts"])
 def merge_kernel(
     outs: View,
-    lses: View,
+    lses: tl.tensor,
+    part_stride: tl.tensor,
+    head_stride: tl.tensor,
     out: tl.tensor,
     lse: tl.tensor,
     num_parts: tl.tensor,
     HEAD_DIM: tl.constexpr,
     DIMS: tl.constexpr,
 ) -> None:
-    """The views are [parts, heads, 1, dim], and the grid is (heads, tiles of DIMS)."""
+    """`outs` is [parts, heads, 1, dim] and `lses` [parts, heads]. The grid is (heads, tiles)."""
     head = tl.program_id(0).to(tl.int64)
     dims = tl.program_id(1) * DIMS + tl.arange(0, DIMS)
     values = outs.data + head * outs.token + dims.to(tl.int64) * outs.dim
-    weights = lses.data + head * lses.token
+    weights = lses + head * head_stride
     merged, merged_lse = _merge(
-        (values, outs.outer, dims < HEAD_DIM), (weights, lses.outer, LOG2_E), num_parts, 4
+        (values, outs.outer, dims < HEAD_DIM), (weights, part_stride, LOG2_E), num_parts, 4
     )
     tl.store(out + head * HEAD_DIM + dims, merged.to(out.dtype.element_ty), mask=dims < HEAD_DIM)
     tl.store(lse + head, merged_lse * LN_2)

@@ -40,7 +40,7 @@ def split_scale(scale: Scale) -> tuple[float | None, Tensor | None]:
 
 def scaling(call: Call) -> Scaling:
     k_factor, k_tensor = split_scale(call.k_scale)
-    v_factor, v_tensor = split_scale(call.v_scale)
+    v_factor, v_tensor = split_scale(call.value_scale)
     scores = call.scale * (k_factor or 1.0)
     return Scaling(scores, v_factor or 1.0, k_tensor, v_tensor, call.soft_cap)
 

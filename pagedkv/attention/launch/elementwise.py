@@ -30,10 +30,10 @@ def write_kv(write: Write) -> None:
 
 def merge_states(outs: Tensor, lses: Tensor, out: Tensor, lse: Tensor) -> None:
     num_parts, head_dim = outs.shape[0], outs.shape[-1]
+    lses = lses.reshape(num_parts, -1)
     dims = min(triton.next_power_of_2(head_dim), TILE // 4)
     runtime.launch(
         merge_kernel, (lse.numel(), triton.cdiv(head_dim, dims)), outs.device,
-        view(outs.reshape(num_parts, -1, 1, head_dim)), view(lses.reshape(num_parts, -1, 1, 1)),
-        out, lse, num_parts,
+        view(outs.reshape(num_parts, -1, 1, head_dim)), lses, *lses.stride(), out, lse, num_parts,
         HEAD_DIM=head_dim, DIMS=dims, num_warps=1, num_stages=1,
     )  # fmt: skip

@@ -9,16 +9,35 @@ from pagedkv.attention.kernels.prefill import dense_kernel, padding_kernel, ragg
 from pagedkv.attention.launch import arguments, split_kv
 from pagedkv.attention.tiles import SHORT_QUERIES
 
+_compiled: set[tuple[object, ...]] = set()
+
 
 def prefill(call: Call) -> None:
-    if call.query_starts is not None:
-        _clear_padding(call)
-    if call.query_starts is None or _only_long_rows(call):
+    if call.query_starts is None:
+        _long_rows(call, min_queries=1)
+        return
+    _compile_both_halves(call)
+    _clear_padding(call)
+    if _only_long_rows(call):
         _long_rows(call, min_queries=1)
         return
     split_kv.short_rows(call)
     if call.q.shape[0] > SHORT_QUERIES:
         _long_rows(call, min_queries=SHORT_QUERIES + 1)
+
+
+def _compile_both_halves(call: Call) -> None:
+    """A call may need only the kernels for long rows, or for short ones, and a later call both."""
+    kind = (
+        call.q.device, arguments.head_shape(call), arguments.block_size(call),
+        *(getattr(field, "dtype", type(field)) for field in call._replace(max_query_len=None)),
+        call.causal,
+    )  # fmt: skip
+    if kind not in _compiled:
+        with runtime.compiling_only():
+            split_kv.short_rows(call)
+            _long_rows(call, min_queries=1)
+        _compiled.add(kind)
 
 
 def _clear_padding(call: Call) -> None:

@@ -23,16 +23,18 @@ def decode(call: Call, sampling: Sampling) -> None:
         keys = (first_key[:, None] + steps).minimum(positions[:, None])
         where = torch_backend._locate(call, rows[:, None], keys)
         k = torch_backend._gather(call.k_cache, where, call.k_scale)
-        v = torch_backend._gather(call.v_cache, where, call.v_scale)
+        v = torch_backend._gather(call.v_cache, where, call.value_scale)
 
         grouped = call.q[rows].float().unflatten(1, (k.shape[1], -1))
-        scores = (grouped @ k.mT).flatten(1, 2) * call.scale
+        with torch_backend._without_autocast(k.device):
+            scores = (grouped @ k.mT).flatten(1, 2) * call.scale
         if call.soft_cap is not None:
             scores = call.soft_cap * torch.tanh(scores / call.soft_cap)
         scores.masked_fill_(steps >= num_keys[:, None, None], -math.inf)
         own = sampling._replace(seeds=sampling.seeds[rows])
         weights = sampled_softmax(scores, num_keys, positions, own, flash_tile(call))
-        out = weights.unflatten(1, grouped.shape[1:3]) @ v
+        with torch_backend._without_autocast(k.device):
+            out = weights.unflatten(1, grouped.shape[1:3]) @ v
         call.out[rows] = out.flatten(1, 2).to(call.out.dtype)
         if call.lse is not None:
             call.lse[rows] = scores.logsumexp(-1)
