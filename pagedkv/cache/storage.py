@@ -1,5 +1,7 @@
 """The tensors that hold K and V."""
 
+import math
+import os
 from collections.abc import Iterable
 
 import torch
@@ -10,6 +12,10 @@ from pagedkv.errors import InvalidArgumentError
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float8_e4m3fn)
 MLA_LATENT_DIM = 512
+
+
+class CacheTooLargeError(InvalidArgumentError):
+    """The device has too little memory for the cache."""
 
 
 class KVCache:
@@ -43,9 +49,7 @@ class KVCache:
             shapes: list[tuple[int, ...]] = [(*layer, self.head_dim)] * self.num_layers
         else:
             shapes = [(self.num_layers, *layer, dim) for dim in (self.head_dim, self.v_head_dim)]
-        self._stores = [
-            torch.zeros(shape, dtype=self.dtype, device=_checked_device(device)) for shape in shapes
-        ]
+        self._stores = _allocate(shapes, self.dtype, _checked_device(device))
         if mla:
             self._layers = [(keys, keys[..., : self.v_head_dim]) for keys in self._stores]
         else:
@@ -97,6 +101,31 @@ class KVCache:
                     store.select(-4, destination).copy_(store.select(-4, source))
 
 
+def _allocate(
+    shapes: list[tuple[int, ...]], dtype: torch.dtype, device: torch.device
+) -> list[torch.Tensor]:
+    nbytes = sum(map(math.prod, shapes)) * dtype.itemsize
+    message = (
+        f"a KV cache with num_blocks={shapes[0][-4]:,} takes {nbytes:,} bytes, "
+        f"which is more than device {str(device)!r} can allocate"
+    )
+    # A system may grant more memory than it has, and kill the process that then fills it.
+    if nbytes >= (_host_bytes() if device.type == "cpu" else 2**63):
+        raise CacheTooLargeError(message)
+    try:
+        return [torch.zeros(shape, dtype=dtype, device=device) for shape in shapes]
+    except RuntimeError as error:  # the CPU's allocator has no narrower type
+        if device.type != "cpu" and not isinstance(error, torch.OutOfMemoryError):
+            raise
+        raise CacheTooLargeError(message) from error
+
+
+def _host_bytes() -> int:
+    if not hasattr(os, "sysconf"):  # Windows, which grants only what it has
+        return 2**63
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
 def _head_dims(head_dim: int, v_head_dim: int | None, mla: bool) -> tuple[int, int]:
     head_dim = as_integer("head_dim", head_dim, low=1)
     if v_head_dim is None:
@@ -111,8 +140,8 @@ def _checked_dtype(dtype: torch.dtype | None) -> torch.dtype:
     return dtype
 
 
-def _checked_device(device: torch.device | str | None) -> torch.device | None:
+def _checked_device(device: torch.device | str | None) -> torch.device:
     try:
-        return None if device is None else torch.device(device)
+        return torch.get_default_device() if device is None else torch.device(device)
     except (RuntimeError, TypeError) as error:
         raise InvalidArgumentError(f"device {device!r} is not a torch device") from error

@@ -81,3 +81,11 @@ def test_bad_options_are_named(options, name):
 def test_a_missing_layer_is_refused(layer):
     with pytest.raises(InvalidArgumentError, match="layer"):
         numbered("cpu").layer(layer)
+
+
+@pytest.mark.parametrize("num_layers", [2, 2**62])
+def test_a_cache_that_cannot_fit_is_refused_with_its_size(device, num_layers):
+    shape = {**SHAPE, "num_layers": num_layers, "block_size": 1024}
+    nbytes = 2**30 * KVCache.bytes_per_block(**shape)
+    with pytest.raises(InvalidArgumentError, match=f"num_blocks.* {nbytes:,} bytes"):
+        KVCache(num_blocks=2**30, device=device, **shape)
