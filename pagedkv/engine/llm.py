@@ -3,13 +3,13 @@
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from tqdm.auto import tqdm
 
-from pagedkv.engine.llm_engine import EngineStats, LLMEngine
+from pagedkv.engine.llm_engine import EngineStats, LLMEngine, refuse_keywords
 from pagedkv.engine.outputs import RequestOutput
-from pagedkv.engine.prompts import PromptType, as_batch
+from pagedkv.engine.prompts import PromptType, as_batch, template_options
 from pagedkv.engine.request import Request
 from pagedkv.engine.sampling import RequestOutputKind, SamplingParams
 from pagedkv.errors import InvalidArgumentError
@@ -32,14 +32,21 @@ class LLM:
         sampling_params: ParamsType = None,
         *,
         use_tqdm: bool = True,
+        priority: Sequence[int] | None = None,
+        **unsupported: NoReturn,
     ) -> list[RequestOutput]:
         """One finished output for each prompt, in order. All are checked before any runs."""
+        refuse_keywords("generate", unsupported)
         if self.llm_engine.has_unfinished_requests():  # their outputs would be lost
             raise InvalidArgumentError("llm_engine has unfinished requests: finish or abort them")
         batch = as_batch(prompts)
-        params = _one_for_each(sampling_params, len(batch))
+        params = SamplingParams() if sampling_params is None else sampling_params
+        each_params = _one_for_each("sampling_params", params, len(batch))
+        priorities = _one_for_each("priority", 0 if priority is None else priority, len(batch))
         requests = _each(
-            "prompts", len(batch), lambda index: self._make_request(batch[index], params[index])
+            "prompts",
+            len(batch),
+            lambda index: self._make_request(batch[index], each_params[index], priorities[index]),
         )
         try:
             # Those that may run longest start first, so that fewer steps run nearly empty.
@@ -56,9 +63,22 @@ class LLM:
         sampling_params: ParamsType = None,
         *,
         use_tqdm: bool = True,
+        chat_template: str | None = None,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        **unsupported: NoReturn,
     ) -> list[RequestOutput]:
         """The next message of one conversation, or of each in a list."""
+        refuse_keywords("chat", unsupported)
+        options = template_options(
+            chat_template_kwargs,
+            chat_template=chat_template,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            tools=tools,
+        )
         is_many = (
             isinstance(messages, Sequence) and messages and isinstance(messages[0], list | tuple)
         )
@@ -66,9 +86,7 @@ class LLM:
         prompts = _each(
             "conversations",
             len(chats),
-            lambda index: self.llm_engine.chat_prompt(
-                chats[index], chat_template_kwargs=chat_template_kwargs
-            ),
+            lambda index: self.llm_engine.chat_prompt(chats[index], chat_template_kwargs=options),
         )
         return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
 
@@ -87,11 +105,11 @@ class LLM:
         """Give the device's memory back."""
         self.llm_engine.shutdown()
 
-    def _make_request(self, prompt: PromptType, params: Any) -> Request:
+    def _make_request(self, prompt: PromptType, params: Any, priority: int) -> Request:
         if isinstance(params, SamplingParams):
             params = params.clone()
             params.output_kind = RequestOutputKind.FINAL_ONLY
-        return self.llm_engine.make_request(str(next(self._ids)), prompt, params)
+        return self.llm_engine.make_request(str(next(self._ids)), prompt, params, priority=priority)
 
     def _run(self, requests: list[Request], use_tqdm: bool) -> list[RequestOutput]:
         finished: dict[str, RequestOutput] = {}
@@ -105,16 +123,14 @@ class LLM:
         return [finished[request.request_id] for request in requests]
 
 
-def _one_for_each(params: ParamsType, count: int) -> Sequence[Any]:
-    if params is None:
-        params = SamplingParams()
-    if not isinstance(params, list | tuple):
-        return [params] * count
-    if len(params) != count:
+def _one_for_each(name: str, given: Any, count: int) -> Sequence[Any]:
+    if not isinstance(given, list | tuple | range):
+        return [given] * count
+    if len(given) != count:
         raise InvalidArgumentError(
-            f"sampling_params has {len(params)} entries, but there are {count} prompts"
+            f"{name} has {len(given)} entries, but there are {count} prompts"
         )
-    return params
+    return given
 
 
 def _each(name: str, count: int, make: Callable[[int], Result]) -> list[Result]:

@@ -12,7 +12,7 @@ import random
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, NoReturn, cast
 
 import torch
 
@@ -21,7 +21,7 @@ from pagedkv.engine.model import load_model
 from pagedkv.engine.options import EngineOptions, Limits
 from pagedkv.engine.outputs import RequestOutput, RequestState
 from pagedkv.engine.policy import AttentionPolicy
-from pagedkv.engine.pool import allocated_bytes, choose_num_blocks
+from pagedkv.engine.pool import allocated_bytes, start_runner
 from pagedkv.engine.prompts import PromptReader, PromptType
 from pagedkv.engine.request import Request
 from pagedkv.engine.runner import LaunchedStep, Runner
@@ -38,6 +38,7 @@ class EngineStats:
     block_size: int
     num_blocks: int
     num_free_blocks: int  # cached blocks that no request holds count as free
+    num_blocks_at_peak: int  # the most that requests have held in any step
     num_running: int
     num_waiting: int
     num_preemptions: int
@@ -71,8 +72,6 @@ class LLMEngine:
         self._tokenizer = loaded.tokenizer
         self._vocabulary = None if loaded.tokenizer is None else Vocabulary(loaded.tokenizer)
         self._max_logprobs = settings.max_logprobs
-        if self._max_logprobs == -1:
-            self._max_logprobs = self._vocab_size
         self._limits = limits = Limits.choose(settings, loaded.device, loaded.model)
         self._prompts = PromptReader(
             loaded.tokenizer, vocab_size=self._vocab_size, max_model_len=limits.max_model_len
@@ -80,8 +79,7 @@ class LLMEngine:
 
         runner = Runner(loaded, limits, AttentionPolicy(loaded, limits, settings))
         used_bytes = max(0, allocated_bytes() - others_bytes)
-        num_blocks = choose_num_blocks(runner, loaded, settings, limits, used_bytes)
-        runner.start(num_blocks, use_graphs=not settings.enforce_eager)
+        num_blocks = start_runner(runner, loaded, settings, limits, used_bytes)
         self._runner: Runner | None = runner
         self._tables = BlockTableManager(
             num_blocks, block_size=limits.block_size, prefix_caching=settings.enable_prefix_caching
@@ -102,6 +100,7 @@ class LLMEngine:
         self._requests: dict[str, Request] = {}  # until their last output is returned
         self._changed: dict[Request, None] = {}  # those that may have an output, in order
         self._committing: Step | None = None
+        self._fewest_free_blocks = num_blocks
 
     @property
     def max_model_len(self) -> int:
@@ -122,9 +121,16 @@ class LLMEngine:
         return self._prompts.from_chat(messages, chat_template_kwargs)
 
     def add_request(
-        self, request_id: str, prompt: PromptType, params: SamplingParams, *, priority: int = 0
+        self,
+        request_id: str,
+        prompt: PromptType,
+        params: SamplingParams,
+        *,
+        priority: int = 0,
+        **unsupported: NoReturn,
     ) -> None:
         """Queue a request. Lower priorities run first. A refused request changes nothing."""
+        refuse_keywords("add_request", unsupported)
         self.submit(self.make_request(request_id, prompt, params, priority=priority))
 
     def make_request(
@@ -183,17 +189,20 @@ class LLMEngine:
         token; any whose tokens were being recorded at that moment end with "abort".
         """
         runner = self._live_runner()
+        taken: dict[Request, RequestOutput] = {}
         try:
             while len(self._in_flight) < self._max_in_flight:
                 step = self._scheduler.schedule()
                 if step is None:
                     break
-                self._note_cache_hits(step)
+                self._note_cache_use(step)
                 self._in_flight.append(runner.launch(step))
             if self._in_flight:
                 self._commit(self._in_flight.popleft())
-            return self._take_outputs()
+            self._take_outputs(taken)
+            return [*taken.values()]
         except BaseException:
+            self._put_back(taken)
             self._recover()
             raise
 
@@ -207,6 +216,7 @@ class LLMEngine:
             block_size=self._tables.block_size,
             num_blocks=self._tables.num_blocks,
             num_free_blocks=self._tables.num_free_blocks,
+            num_blocks_at_peak=self._tables.num_blocks - self._fewest_free_blocks,
             num_running=totals.num_running,
             num_waiting=totals.num_waiting,
             num_preemptions=totals.num_preemptions,
@@ -233,14 +243,19 @@ class LLMEngine:
 
     def _abort(self, request: Request) -> None:
         try:
-            self._scheduler.abort(request)
-        except BaseException:  # Ctrl-C
+            self._drop(request)
+        except BaseException:  # Ctrl-C. Half dropped, it would neither run nor end.
             self._recover()
+            self._drop(request)
             raise
-        self._changed.pop(request, None)
-        del self._requests[request.request_id]
 
-    def _note_cache_hits(self, step: Step) -> None:
+    def _drop(self, request: Request) -> None:
+        self._scheduler.abort(request)
+        self._changed.pop(request, None)
+        self._requests.pop(request.request_id, None)
+
+    def _note_cache_use(self, step: Step) -> None:
+        self._fewest_free_blocks = min(self._fewest_free_blocks, self._tables.num_free_blocks)
         for admission in step.admissions:
             request = cast(Request, admission.request_id)
             if not request.was_admitted:
@@ -261,15 +276,21 @@ class LLMEngine:
             self._changed[request] = None
         self._committing = None
 
-    def _take_outputs(self) -> list[RequestOutput]:
-        outputs = []
+    def _take_outputs(self, taken: dict[Request, RequestOutput]) -> None:
+        """An output enters `taken` before anything forgets it, so that Ctrl-C loses none."""
         for request in self._changed:
-            if (output := request.state.take_output()) is not None:
-                outputs.append(output)
-            if request.state.finished:
-                self._requests.pop(request.request_id, None)
+            if (output := request.state.peek_output()) is not None:
+                taken[request] = output
+                request.state.mark_seen()
+                if output.finished:
+                    del self._requests[request.request_id]
         self._changed.clear()
-        return outputs
+
+    def _put_back(self, taken: dict[Request, RequestOutput]) -> None:
+        for request, output in taken.items():
+            request.state.put_back(output)
+            self._requests[request.request_id] = request
+            self._changed[request] = None
 
     def _recover(self) -> None:
         """Start again from the committed tokens, after an exception at any point of a step."""
@@ -283,6 +304,12 @@ class LLMEngine:
                 self._scheduler.abort(request)
                 request.state.finish("abort")
                 self._changed[request] = None
+
+
+def refuse_keywords(call: str, keywords: Iterable[str]) -> None:
+    """A script written for vLLM may pass any of its many keywords."""
+    for name in keywords:
+        raise InvalidArgumentError(f"the keyword {name!r} of {call} is not supported")
 
 
 def _check_request_id(request_id: object) -> str:

@@ -68,13 +68,15 @@ class RequestState:
         self.prompt_token_ids = prompt_token_ids
         self.params = params
         self.num_cached_tokens = 0
+        self._is_delta = params.output_kind is RequestOutputKind.DELTA
+        self._is_final_only = params.output_kind is RequestOutputKind.FINAL_ONLY
         self._first_token_time: float | None = None
         self._vocabulary = vocabulary if params.detokenize else None
         self._completions = [
             _Completion(index, prompt_token_ids, params, self._vocabulary)
             for index in range(params.n)
         ]
-        self._num_unfinished = params.n
+        self._unfinished = set(range(params.n))  # each until all of its ending is recorded
         self._changed: set[int] = set()
         # Nothing predicts the first token of a prompt.
         self._prompt_logprobs: list[dict[int, Logprob] | None] | None = (
@@ -83,7 +85,7 @@ class RequestState:
 
     @property
     def finished(self) -> bool:
-        return self._num_unfinished == 0
+        return not self._unfinished
 
     def append(
         self,
@@ -108,16 +110,15 @@ class RequestState:
         self._changed.add(index)
         if completion.finish_reason is None:
             return False
-        self._num_unfinished -= 1
+        self._unfinished.remove(index)
         return True
 
-    def finish(self, finish_reason: str, *, index: int | None = None) -> None:
-        """End one completion, or all that still run, without another token."""
-        for completion in self._completions if index is None else [self._completions[index]]:
-            if completion.finish_reason is None:
-                completion.finish(finish_reason)
-                self._changed.add(completion.index)
-                self._num_unfinished -= 1
+    def finish(self, finish_reason: str) -> None:
+        """End the completions that still run, even one whose `append` was interrupted."""
+        for index in self._unfinished:
+            self._completions[index].cut_short(finish_reason)
+        self._changed |= self._unfinished
+        self._unfinished.clear()
 
     def add_prompt_logprobs(self, start: int, entries: Sequence[dict[int, Logprob]]) -> None:
         """Record the scores of prompt tokens `start` onwards. Ones already known are ignored."""
@@ -132,26 +133,44 @@ class RequestState:
 
     def take_output(self) -> RequestOutput | None:
         """What the user should see now, if anything. Later tokens do not change it."""
-        kind, finished = self.params.output_kind, self._num_unfinished == 0
-        if not self._changed or (kind is RequestOutputKind.FINAL_ONLY and not finished):
+        output = self.peek_output()
+        if output is not None:
+            self.mark_seen()
+        return output
+
+    def peek_output(self) -> RequestOutput | None:
+        """The first half of `take_output`, which changes nothing."""
+        if not self._changed or (self._is_final_only and self._unfinished):
             return None
-        prompt_logprobs = self._prompt_logprobs
-        if kind is RequestOutputKind.DELTA:
-            outputs = [self._completions[index].take_delta() for index in sorted(self._changed)]
-            self._prompt_logprobs = None
+        if self._is_delta:
+            outputs = [self._completions[index].snapshot() for index in sorted(self._changed)]
         else:
             outputs = [completion.snapshot() for completion in self._completions]
-        self._changed.clear()
         return RequestOutput(
             self.request_id,
             self.prompt,
             self.prompt_token_ids,
-            prompt_logprobs,
+            self._prompt_logprobs,
             outputs,
-            finished,
+            not self._unfinished,
             self.num_cached_tokens,
             self._first_token_time,
         )
+
+    def mark_seen(self) -> None:
+        """The second half of `take_output`."""
+        if self._is_delta:
+            for index in self._changed:
+                self._completions[index].clear()
+            self._prompt_logprobs = None
+        self._changed.clear()
+
+    def put_back(self, output: RequestOutput) -> None:
+        """Undo `mark_seen`, however far it came, for the latest output. No token came since."""
+        self._prompt_logprobs = output.prompt_logprobs
+        for part in output.outputs:
+            self._completions[part.index].restore(part)
+            self._changed.add(part.index)
 
     def _name_tokens(self, entry: dict[int, Logprob]) -> None:
         if self._vocabulary is not None:
@@ -215,6 +234,13 @@ class _Completion:
         if self._stops:
             self._text += self._stops.flush()
 
+    def cut_short(self, finish_reason: str) -> None:
+        """End without another token. An interrupted `append` may have left half of its work."""
+        if self._params.logprobs is not None:
+            del self._token_ids[len(self._logprobs) :]
+        self.finish(finish_reason)
+        self.finish_reason, self._stop_reason = finish_reason, None
+
     def snapshot(self) -> CompletionOutput:
         is_scored = self._params.logprobs is not None
         return CompletionOutput(
@@ -227,12 +253,15 @@ class _Completion:
             self._stop_reason,
         )
 
-    def take_delta(self) -> CompletionOutput:
-        delta = self.snapshot()
+    def clear(self) -> None:
         self._text = ""
         self._token_ids.clear()
         self._logprobs.clear()
-        return delta
+
+    def restore(self, snapshot: CompletionOutput) -> None:
+        self._text = snapshot.text
+        self._token_ids = snapshot.token_ids
+        self._logprobs = snapshot.logprobs or []
 
     def _add_text(self, piece: str) -> None:
         if self._stops:

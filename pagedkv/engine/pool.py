@@ -2,9 +2,12 @@
 
 import torch
 
+from pagedkv.cache.allocator import MAX_NUM_BLOCKS
+from pagedkv.cache.storage import CacheTooLargeError
 from pagedkv.engine.model import LoadedModel
 from pagedkv.engine.options import EngineOptions, Limits
 from pagedkv.engine.runner import Runner
+from pagedkv.engine.sampling.params import count_logprobs
 from pagedkv.errors import InvalidArgumentError
 
 MIB = 2**20
@@ -13,11 +16,26 @@ CPU_POOL_BYTES = 4096 * MIB
 GPU_POOL_SEQUENCES = 512  # of full length; a tiny model has no use for a whole card
 GRAPH_BYTES_PER_LAYER = 8 * MIB  # the driver's own memory for all graphs, which torch does not see
 SHARE_OF_FREE_MEMORY = 0.95
+LOGPROB_BYTES = 12  # an int64 id and a float32 value
 
 
 def allocated_bytes() -> int:
     """What this process's tensors take on all GPUs. It starts no CUDA context."""
     return sum(map(torch.cuda.memory_allocated, range(torch.cuda.device_count())))
+
+
+def start_runner(
+    runner: Runner, loaded: LoadedModel, options: EngineOptions, limits: Limits, used_bytes: int
+) -> int:
+    """Start `runner` with the pool that the options ask for, and return its number of blocks."""
+    num_blocks = choose_num_blocks(runner, loaded, options, limits, used_bytes)
+    try:
+        runner.start(num_blocks, use_graphs=not options.enforce_eager)
+    except CacheTooLargeError as error:
+        if options.num_blocks is not None:
+            raise
+        raise CacheTooLargeError(f"{error}; give a smaller kv_cache_memory_bytes") from None
+    return num_blocks
 
 
 def choose_num_blocks(
@@ -28,17 +46,20 @@ def choose_num_blocks(
     if options.num_blocks is not None:
         return options.num_blocks
     if options.kv_cache_memory_bytes is not None:
-        if options.kv_cache_memory_bytes < block_bytes:
+        if not 1 <= options.kv_cache_memory_bytes // block_bytes <= MAX_NUM_BLOCKS:
             raise InvalidArgumentError(
                 f"kv_cache_memory_bytes is {options.kv_cache_memory_bytes:,}, "
-                f"but one block takes {block_bytes:,}"
+                f"but a pool has 1 to {MAX_NUM_BLOCKS:,} blocks of {block_bytes:,} bytes"
             )
         return options.kv_cache_memory_bytes // block_bytes
     if device.type != "cuda":
         return max(1, min(CPU_POOL_TOKENS // limits.block_size, CPU_POOL_BYTES // block_bytes))
 
     # A step's memory is needed twice: in the graphs' pool, and outside it for logprobs.
-    needed = used_bytes + 2 * _step_bytes(runner, options, device)
+    num_logprobs = count_logprobs(options.max_logprobs, loaded.model.vocab_size)
+    needed = used_bytes + 2 * _step_bytes(runner, num_logprobs, device)
+    # The rehearsal scores one chunk of tokens. A step may score all, in chunks that it then joins.
+    needed += 2 * limits.max_num_batched_tokens * (1 + num_logprobs) * LOGPROB_BYTES
     needed += loaded.model.num_layers * GRAPH_BYTES_PER_LAYER
     free, total = torch.cuda.mem_get_info(device)
     allowed = int(
@@ -48,17 +69,18 @@ def choose_num_blocks(
         raise InvalidArgumentError(
             f"no memory is left for the KV cache: the model and its largest step need "
             f"{needed // MIB:,} MiB, and {allowed // MIB:,} MiB are free and within "
-            "gpu_memory_utilization. Raise that, or lower max_num_seqs or max_num_batched_tokens"
+            "gpu_memory_utilization. Raise that, or lower max_num_seqs, max_num_batched_tokens "
+            "or max_logprobs"
         )
     useful = max(GPU_POOL_SEQUENCES, limits.max_num_seqs) * limits.max_blocks_per_seq
     return min((allowed - needed) // block_bytes, useful)
 
 
-def _step_bytes(runner: Runner, options: EngineOptions, device: torch.device) -> int:
+def _step_bytes(runner: Runner, num_logprobs: int, device: torch.device) -> int:
     # Reserved memory only grows, so it shows the peak without resetting the host's statistics.
     torch.cuda.empty_cache()
     before = torch.cuda.memory_reserved(device)
-    runner.rehearse(max(options.max_logprobs, 0))
+    runner.rehearse(num_logprobs)
     runner.synchronize()
     peak = torch.cuda.memory_reserved(device)
     torch.cuda.empty_cache()

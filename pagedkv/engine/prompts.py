@@ -1,6 +1,7 @@
 """The forms that a prompt may take, and their checks."""
 
 import array
+import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +14,12 @@ from pagedkv.errors import InvalidArgumentError
 PromptType = str | Sequence[int] | Mapping[str, Any]
 
 _KEYS = ("prompt", "prompt_token_ids", "cache_salt")
+_TEMPLATE_OPTIONS: dict[str, tuple[Any, str]] = {
+    "chat_template": (str, "text"),
+    "add_generation_prompt": (bool, "True or False"),
+    "continue_final_message": (bool, "True or False"),
+    "tools": (list | tuple, "a list"),
+}
 CHARACTERS_PER_TOKEN = 16  # far more than in ordinary text, which is thus tokenised only once
 CUT_WORD_TOKENS = 1024  # half a word can have more tokens than all of it, but never so many
 
@@ -39,21 +46,17 @@ class PromptReader:
             token_ids = self._encode(text)
         return Prompt(text, self._check_token_ids(token_ids), salt)
 
-    def from_chat(self, messages: Any, template_options: Any) -> dict[str, Any]:
+    def from_chat(self, messages: Any, chat_template_kwargs: Any) -> dict[str, Any]:
         """Render a conversation with the tokenizer's chat template."""
-        _check_messages(messages)
-        if not isinstance(template_options, Mapping | None):
-            raise InvalidArgumentError(
-                f"chat_template_kwargs must be a dict, not {_kind(template_options)}"
-            )
-        options = dict(template_options or {})
+        messages = _checked_messages(messages)
+        options = template_options(chat_template_kwargs)
         if self._tokenizer is None or not (
             self._tokenizer.chat_template or options.get("chat_template")
         ):
             raise InvalidArgumentError("messages need a chat template, and this model has none")
         options.setdefault("add_generation_prompt", not options.get("continue_final_message"))
         try:
-            text = self._tokenizer.apply_chat_template(list(messages), tokenize=False, **options)
+            text = self._tokenizer.apply_chat_template(messages, tokenize=False, **options)
         except Exception as error:  # a template is a program, and may raise anything
             raise InvalidArgumentError(
                 f"the chat template refused the messages: {error}"
@@ -130,6 +133,33 @@ def as_batch(prompts: Any) -> list[PromptType]:
     return [prompts] if prompts and is_integer(prompts[0]) else prompts
 
 
+def template_options(chat_template_kwargs: Any, **named: Any) -> dict[str, Any]:
+    """The keywords for `apply_chat_template`. Those of `named` that are given come first."""
+    if not isinstance(chat_template_kwargs, Mapping | None):
+        raise InvalidArgumentError(
+            f"chat_template_kwargs must be a dict, not {_kind(chat_template_kwargs)}"
+        )
+    given = {name: value for name, value in named.items() if value is not None}
+    for name, value in given.items():
+        kind, expected = _TEMPLATE_OPTIONS[name]
+        if not isinstance(value, kind):
+            raise InvalidArgumentError(f"{name} must be {expected}, not {_kind(value)}")
+    return {**(chat_template_kwargs or {}), **given}
+
+
+def join_text_parts(content: Any) -> Any:
+    """A message's content as text, if it comes as OpenAI's list of parts."""
+    if not isinstance(content, list | tuple):
+        return content
+    for part in content:
+        if isinstance(part, Mapping) and part.get("type", "text") != "text":
+            shown = reprlib.repr(part["type"])
+            raise InvalidArgumentError(f"a part of type {shown} is not supported")
+        if not isinstance(part, Mapping) or not isinstance(part.get("text"), str):
+            raise InvalidArgumentError('each part must be {"type": "text", "text": "..."}')
+    return "\n".join(part["text"] for part in content)
+
+
 def _unpack(prompt: Any) -> tuple[str | None, Any, str | bytes | None]:
     if isinstance(prompt, str):
         return prompt, None, None
@@ -149,17 +179,24 @@ def _unpack(prompt: Any) -> tuple[str | None, Any, str | bytes | None]:
     return text, token_ids, salt
 
 
-def _check_messages(messages: Any) -> None:
+def _checked_messages(messages: Any) -> list[Mapping[str, Any]]:
     if not isinstance(messages, list | tuple) or not messages:
         raise InvalidArgumentError("messages must be a list of one or more dicts")
-    for index, message in enumerate(messages):
-        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-            raise InvalidArgumentError(f"messages[{index}] must be a dict with a 'role' as text")
-        content = message.get("content")
-        if not isinstance(content, str) and not (content is None and message.get("tool_calls")):
-            raise InvalidArgumentError(
-                f"the 'content' of messages[{index}] must be text, not {_kind(content)}"
-            )
+    return [_checked_message(each, f"messages[{index}]") for index, each in enumerate(messages)]
+
+
+def _checked_message(message: Any, name: str) -> Mapping[str, Any]:
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise InvalidArgumentError(f"{name} must be a dict with a 'role' as text")
+    try:
+        content = join_text_parts(message.get("content"))
+    except InvalidArgumentError as error:
+        raise InvalidArgumentError(f"the 'content' of {name}: {error}") from None
+    if content is None and message.get("tool_calls"):
+        return message
+    if not isinstance(content, str):
+        raise InvalidArgumentError(f"the 'content' of {name} must be text, not {_kind(content)}")
+    return {**message, "content": content}
 
 
 def _kind(value: object) -> str:

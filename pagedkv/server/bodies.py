@@ -6,6 +6,7 @@ from typing import Any, Literal, TypeVar
 import pydantic
 import pydantic_core
 
+from pagedkv.engine.prompts import join_text_parts
 from pagedkv.engine.sampling import RequestOutputKind, SamplingParams
 from pagedkv.server.errors import Refusal
 
@@ -143,7 +144,7 @@ class Message(Fields):
     @pydantic.field_validator("content", mode="before")
     @classmethod
     def _join_parts(cls, content: Any) -> Any:
-        return "\n".join(map(_text_of_part, content)) if isinstance(content, list) else content
+        return join_text_parts(content)
 
     def for_template(self) -> dict[str, Any]:
         role = "system" if self.role == "developer" else self.role  # OpenAI's newer name for it
@@ -205,11 +206,3 @@ def _token_id(key: str) -> int:
     except ValueError:
         message = f"each key of logit_bias must be a token id, got {reprlib.repr(key)}"
         raise Refusal(400, message, param="logit_bias") from None
-
-
-def _text_of_part(part: Any) -> str:
-    if isinstance(part, dict) and part.get("type", "text") != "text":
-        raise ValueError(f"a part of type {reprlib.repr(part['type'])} is not supported")
-    if not isinstance(part, dict) or not isinstance(part.get("text"), str):
-        raise ValueError('each part must be {"type": "text", "text": "..."}')
-    return part["text"]

@@ -8,8 +8,11 @@ import pytest
 import torch
 
 from pagedkv import LLM, LLMEngine, SamplingParams
+from pagedkv.engine import pool
 from pagedkv.engine.graphs import Buckets
+from pagedkv.engine.model import load_model
 from pagedkv.engine.options import EngineOptions, Limits
+from pagedkv.engine.sampling.logprobs import LogprobTensors
 from pagedkv.errors import InvalidArgumentError
 
 SMALL = {"max_num_seqs": 50, "max_num_batched_tokens": 100, "max_model_len": 256, "block_size": 16}
@@ -128,3 +131,41 @@ def test_shutdown_returns_the_memory():
 def test_too_little_memory_is_refused():
     with pytest.raises(InvalidArgumentError, match="gpu_memory_utilization"):
         LLM("toy", gpu_memory_utilization=1e-6, **SMALL)
+
+
+def toy_with_vocabulary(vocab_size, device):
+    """The toy's layers, whose kernels are compiled already, under a head in plain torch."""
+    model = load_model("toy", device=device).model
+    table = torch.randn(vocab_size, 64, generator=torch.Generator().manual_seed(0)).to(device)
+    model.vocab_size, model.weights = vocab_size, model.weights._replace(embedding=table)
+    model.compute_logits = lambda hidden: hidden @ table.T
+    return model
+
+
+def run_worst_steps(llm, count):
+    """Every row and every token of a step scored, and then a step of one prompt's tokens."""
+    params = SamplingParams(max_tokens=2, ignore_eos=True, logprobs=count, prompt_logprobs=count)
+    for prompts in ([[index, 1] for index in range(SMALL["max_num_seqs"])], [list(range(101))]):
+        outputs = llm.generate(prompts, params, use_tqdm=False)
+        assert [len(output.outputs[0].logprobs) for output in outputs] == [2] * len(prompts)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("count", [20, -1])
+def test_the_pool_leaves_room_for_the_worst_step(monkeypatch, count):
+    monkeypatch.setattr(pool, "GPU_POOL_SEQUENCES", 2**20)  # only memory limits the pool
+    entry = LogprobTensors.entry  # the host need not make an object for each of 38 million scores
+    monkeypatch.setattr(LogprobTensors, "entry", lambda self, line, _: entry(self, line, 1))
+    model, budget = toy_with_vocabulary(151_936, "cuda"), 6 * 2**30
+    gc.collect()
+    torch.cuda.empty_cache()
+    _, total = torch.cuda.mem_get_info()
+    # Beyond this, torch raises as it would on a card that is full.
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + budget) / total)
+    try:
+        llm = LLM(model, gpu_memory_utilization=budget / total, max_logprobs=count, **SMALL)
+        assert llm.llm_engine._runner._cache.nbytes > budget / 6
+        run_worst_steps(llm, count)
+        llm.shutdown()
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)

@@ -1,6 +1,7 @@
 """`LLM` and `LLMEngine` as a user meets them, on the toy model."""
 
 import concurrent.futures
+import functools
 import itertools
 import sys
 
@@ -199,6 +200,9 @@ def test_refused_calls_leave_a_running_request_alone(llm):
         {"gpu_memory_utilization": float("nan")},
         {"kv_cache_memory_bytes": 10, "num_blocks": None},
         {"kv_cache_memory_bytes": 2**20},
+        {"kv_cache_memory_bytes": 2**41, "num_blocks": None},
+        {"kv_cache_memory_bytes": 2**62, "num_blocks": None},
+        {"num_blocks": 2**31 - 1},
         {"kv_cache_dtype": "int4"},
         {"attention_backend": "magic"},
         {"device": "tpu"},
@@ -232,6 +236,33 @@ def test_a_lower_priority_runs_first():
     for priority in (1, -1, 0):
         engine.add_request(str(priority), "a", GREEDY, priority=priority)
     assert list(drain(engine)) == ["-1", "0", "1"]
+
+
+def test_generate_takes_a_priority_for_each_prompt():
+    outputs = make(max_num_seqs=1).generate(list("abc"), GREEDY, priority=[1, 2, 0], use_tqdm=False)
+    outputs.sort(key=lambda output: output.first_token_time)
+    assert [output.prompt for output in outputs] == list("cab")
+
+
+def test_bad_and_unsupported_keywords_are_refused_by_name(llm):
+    for call, name, value in [
+        (functools.partial(llm.generate, "a"), "priority", [0, 1]),
+        (functools.partial(llm.generate, "a"), "priority", ["high"]),
+        (functools.partial(llm.generate, "a"), "lora_request", "x"),
+        (functools.partial(llm.chat, HELLO), "mm_processor_kwargs", {}),
+        (functools.partial(llm.chat, HELLO), "add_generation_prompt", "no"),
+        (functools.partial(llm.chat, HELLO), "tools", "search"),
+        (functools.partial(llm.llm_engine.add_request, "id", "a", GREEDY), "arrival_time", 1),
+    ]:
+        with pytest.raises(InvalidArgumentError, match=name):
+            call(**{name: value})
+    assert_idle(llm)
+
+
+def test_logprobs_of_the_whole_vocabulary():
+    params = SamplingParams(max_tokens=1, logprobs=-1, prompt_logprobs=-1)
+    [output] = generate(make(max_logprobs=-1), "ab", params)
+    assert len(output.prompt_logprobs[1]) == len(output.outputs[0].logprobs[0]) == 257
 
 
 def interrupt_at(line_count):
@@ -304,7 +335,27 @@ def test_a_chat_template_that_writes_bos_gives_one_bos():
     assert [output.prompt_token_ids for output in outputs] == [list(b"^Hi!")] * 2
 
 
-@pytest.mark.parametrize("messages", ["Hi", [], [[]], ["Hi"], [{"role": "user"}], [HELLO, None]])
+@pytest.mark.parametrize(
+    ("content", "options", "expected"),
+    [
+        ("Hi", {"add_generation_prompt": False}, "user: Hi\n"),
+        ("Hi", {"continue_final_message": True}, "user: Hi"),
+        ("Hi", {"chat_template": "{{ tools[0].name }}", "tools": [{"name": "add"}]}, "add"),
+        ([{"type": "text", "text": text} for text in "ab"], {}, "user: a\nb\nassistant: "),
+    ],
+)
+def test_chat_takes_the_forms_that_vllm_takes(llm, content, options, expected):
+    [output] = llm.chat([{"role": "user", "content": content}], GREEDY, use_tqdm=False, **options)
+    assert output.prompt == expected
+
+
+@pytest.mark.parametrize(
+    "messages",
+    [
+        *("Hi", [], [[]], ["Hi"], [{"role": "user"}], [HELLO, None]),
+        *([{"role": "user", "content": [part]}] for part in ({"type": "image_url"}, {}, "Hi")),
+    ],
+)
 def test_bad_messages_are_refused(llm, messages):
     with pytest.raises(InvalidArgumentError, match="messages"):
         llm.chat(messages)

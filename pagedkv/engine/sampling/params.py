@@ -111,9 +111,9 @@ class SamplingParams:
     def _check_results(self) -> None:
         self.n = _integer("n", self.n, 1, MAX_N)
         if self.logprobs is not None:
-            self.logprobs = _integer("logprobs", self.logprobs, 0, MAX_COUNT)
+            self.logprobs = _integer("logprobs", self.logprobs, -1, MAX_COUNT)
         if self.prompt_logprobs is not None:
-            self.prompt_logprobs = _integer("prompt_logprobs", self.prompt_logprobs, 0, MAX_COUNT)
+            self.prompt_logprobs = _integer("prompt_logprobs", self.prompt_logprobs, -1, MAX_COUNT)
         _flag("detokenize", self.detokenize)
         _flag("skip_special_tokens", self.skip_special_tokens)
         if self.stop and not self.detokenize:
@@ -132,10 +132,19 @@ def checked_params(params: object, *, vocab_size: int, max_logprobs: int) -> Sam
         if largest >= vocab_size:
             _refuse(f"each token id in {name}", f"below the vocabulary size {vocab_size}", largest)
     for name in ("logprobs", "prompt_logprobs"):
-        count = getattr(params, name) or 0
-        if count > max_logprobs:
-            _refuse(name, f"at most max_logprobs ({max_logprobs})", count)
+        if (asked := getattr(params, name)) is None:
+            continue
+        count = count_logprobs(asked, vocab_size)
+        if max_logprobs != -1 and max(asked, count) > max_logprobs:
+            note = " (-1 is the whole vocabulary)" if asked == -1 else ""
+            _refuse(name + note, f"at most max_logprobs ({max_logprobs})", max(asked, count))
+        setattr(params, name, count)
     return params
+
+
+def count_logprobs(asked: int, vocab_size: int) -> int:
+    """How many tokens a value of `logprobs` or `max_logprobs` stands for."""
+    return vocab_size if asked == -1 else min(asked, vocab_size)
 
 
 def ending_token_ids(params: SamplingParams, eos_token_ids: Collection[int]) -> frozenset[int]:

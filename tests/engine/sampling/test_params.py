@@ -36,8 +36,8 @@ BAD_VALUES = {
     "stop": ["", [""], [1], 1, b"x", "x" * 1025, ["x"] * 257],
     "stop_token_ids": [1, "1", [-1], [1.0], range(1025), np.array(1)],
     "ignore_eos": ["no"],
-    "logprobs": [-1, True],
-    "prompt_logprobs": [-1],
+    "logprobs": [-2, True],
+    "prompt_logprobs": [-2],
     "output_kind": ["delta", 1],
     "best_of": [2],
     "bad_words": [["x"]],
@@ -72,6 +72,7 @@ def test_defaults_and_accepted_forms():
         ("logit_bias", {9: 1}, {10: 1}),
         ("logprobs", 5, 6),
         ("prompt_logprobs", 5, 6),
+        ("logprobs", 5, -1),
         ("temperature", 2, math.nan),
     ],
 )
