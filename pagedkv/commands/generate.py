@@ -43,11 +43,14 @@ _SAMPLING_KEYS = [*_SAMPLING_FLAGS, "stop"]
 _PROMPT_KEYS = ["prompt", "prompt_token_ids", "messages"]
 _ECHOED_KEYS = ["id", "metadata", *_PROMPT_KEYS]
 _KEYS = {*_SAMPLING_KEYS, *_ECHOED_KEYS, "cache_salt"}
+DEFAULT_PROMPT = "Once upon a time"
 PROGRESS_DELAY = 2.0  # seconds before the bar appears
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("prompts", nargs="*", metavar="PROMPT")
+    parser.add_argument(
+        "prompts", nargs="*", metavar="PROMPT", help=f'(default: "{DEFAULT_PROMPT}")'
+    )
     parser.add_argument("--chat", action="store_true", help="send each prompt as a user's message")
     parser.add_argument("--input", metavar="FILE", help="a prompt a line; - for standard input")
     parser.add_argument(
@@ -79,6 +82,8 @@ def run(arguments: argparse.Namespace) -> int:
             with _blame(record):
                 prompt = _prompt(engine, record.fields, arguments.chat)
                 engine.add_request(str(index), prompt, params[index])
+        if not arguments.prompts and arguments.input is None:
+            print(f'pagedkv: no prompt or --input; continuing "{DEFAULT_PROMPT}"', file=sys.stderr)
         streams_to_terminal = arguments.output in (None, "-") and sys.stdout.isatty()
         shows_progress = len(records) > 1 and not streams_to_terminal and not arguments.quiet
         with _open_writer(arguments.output, records, params) as writer:
@@ -91,13 +96,12 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _records(arguments: argparse.Namespace) -> list[Record]:
-    if bool(arguments.prompts) == (arguments.input is not None):
-        raise InvalidArgumentError('give either prompts, as in generate "Once upon", or --input')
+    if arguments.prompts and arguments.input is not None:
+        raise InvalidArgumentError("give either prompts or --input, not both")
     if arguments.input is not None:
         return read_records(arguments.input, arguments.input_format)
-    return [
-        Record(f"prompt {index}", {"prompt": text}) for index, text in enumerate(arguments.prompts)
-    ]
+    texts = arguments.prompts or [DEFAULT_PROMPT]
+    return [Record(f"prompt {index}", {"prompt": text}) for index, text in enumerate(texts)]
 
 
 @contextlib.contextmanager
@@ -182,7 +186,7 @@ def _generate(
     """Run the engine until it is idle, and return the closing line."""
     from tqdm import tqdm
 
-    start, peak_blocks = time.perf_counter(), 0
+    start = time.perf_counter()
     stats = engine.stats()
     with tqdm(
         total=num_prompts,
@@ -197,12 +201,11 @@ def _generate(
             for output in outputs:
                 writer.add(int(output.request_id), output)
             stats = engine.stats()
-            peak_blocks = max(peak_blocks, stats.num_blocks - stats.num_free_blocks)
             bar.set_postfix_str(f"{stats.num_generated_tokens:,} tokens", refresh=False)
             bar.update(sum(output.finished for output in outputs))
     seconds, num_tokens = time.perf_counter() - start, stats.num_generated_tokens
     return (
         f"{num_tokens:,} tokens in {seconds:.2f} s ({num_tokens / seconds:,.1f} tokens/s); "
-        f"cache use: {peak_blocks:,} of {stats.num_blocks:,} blocks at peak; "
+        f"cache use: {stats.num_blocks_at_peak:,} of {stats.num_blocks:,} blocks at peak; "
         f"prefix hits: {stats.num_cached_tokens:,} of {stats.num_prompt_tokens:,} prompt tokens"
     )

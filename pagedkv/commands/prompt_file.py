@@ -1,4 +1,4 @@
-"""Read prompts from a text or JSONL file, as any editor or system may have saved it."""
+"""Read prompts from a text, JSONL or JSON file, as any editor or system may have saved it."""
 
 import codecs
 import json
@@ -18,6 +18,9 @@ _ENCODINGS = {  # UTF-32's little-endian mark begins with UTF-16's, so it comes 
 }
 _LINE_END = re.compile("\r*\n|\r")  # str.splitlines would also cut at characters inside a prompt
 
+# Beginnings that no line of text or of JSONL has: JSON spread over lines, or an array of objects.
+_DOCUMENT_START = re.compile(r'\s*(\[ *\n\s*["{\[]|\{ *\n\s*"|\[\s*\{\s*")')
+
 
 class Record(NamedTuple):
     """One prompt and its options, with the place to name if they are refused."""
@@ -27,19 +30,31 @@ class Record(NamedTuple):
 
 
 def read_records(path: str, file_format: str | None) -> list[Record]:
-    """A record for each line that is not blank. The path "-" is the standard input."""
+    """A record for each line that is not blank, or each entry of a JSON array.
+
+    The path "-" is the standard input.
+    """
     name = "standard input" if path == "-" else path
     data = sys.stdin.buffer.read() if path == "-" else Path(path).expanduser().read_bytes()
-    lines = {}
-    for number, line in enumerate(_LINE_END.split(_decode(data, name)), start=1):
-        line = line.lstrip("\ufeff")  # files that were joined have a mark at each seam
-        if line.strip():
-            lines[f"{name}, line {number}"] = line
-    if not lines:
+    # Files that were joined have a mark at each seam.
+    lines = [line.lstrip("\ufeff") for line in _LINE_END.split(_decode(data, name))]
+    text = "\n".join(lines)
+    filled = {number: line for number, line in enumerate(lines, start=1) if line.strip()}
+    values: dict[str, Any]
+    if (file_format or _guess_format(path, text)) == "text":
+        values = {f"line {number}": line for number, line in filled.items()}
+    elif text.lstrip().startswith("[") or _DOCUMENT_START.match(text):
+        document = _parse(text, name, 1, "it must be one JSON array, or JSONL")
+        entries = document if isinstance(document, list) else [document]
+        values = {f"entry {index}": entry for index, entry in enumerate(entries)}
+    else:
+        values = {
+            f"line {number}": _parse(line, name, number, "each line must be one JSON value")
+            for number, line in filled.items()
+        }
+    if not values:
         raise InvalidArgumentError(f"{name} has no prompts")
-    if (file_format or _guess_format(path, next(iter(lines.values())))) == "text":
-        return [Record(place, {"prompt": line}) for place, line in lines.items()]
-    return [Record(place, _parse(line, place)) for place, line in lines.items()]
+    return [_record(f"{name}, {place}", value) for place, value in values.items()]
 
 
 def _decode(data: bytes, name: str) -> str:
@@ -56,24 +71,35 @@ def _decode(data: bytes, name: str) -> str:
     return text.removesuffix("\x1a")  # the end-of-file mark that Windows' `copy` appends
 
 
-def _guess_format(path: str, first_line: str) -> str:
+def _guess_format(path: str, text: str) -> str:
     suffix = Path(path).suffix.lower()
-    looks_like_json = suffix != ".txt" and re.match(r'\s*\{\s*"', first_line)
-    return "jsonl" if suffix in _JSONL_SUFFIXES or looks_like_json else "text"
+    is_json = suffix in _JSONL_SUFFIXES or (suffix != ".txt" and _looks_like_json(text))
+    return "jsonl" if is_json else "text"
 
 
-def _parse(line: str, place: str) -> dict[str, Any]:
-    expected = "each line must be one JSON object or string"
-    try:
-        value = json.loads(line)
-    except json.JSONDecodeError as error:
-        raise InvalidArgumentError(
-            f"{place}, column {error.colno}: {error.msg.removesuffix(' at')}; {expected}"
-        ) from None
+def _looks_like_json(text: str) -> bool:
+    if re.match(r'\s*\{\s*"', text) or _DOCUMENT_START.match(text):
+        return True
+    try:  # a line of text may begin with [" too, but is then no JSON
+        return bool(re.match(r'\s*\[\s*"', text) and json.loads(text))
     except (ValueError, RecursionError):
-        raise InvalidArgumentError(f"{place}: a value is too long or too deeply nested") from None
-    if isinstance(value, str):
-        return {"prompt": value}
-    if not isinstance(value, dict):
-        raise InvalidArgumentError(f"{place}: {expected}")
-    return value
+        return False
+
+
+def _parse(text: str, name: str, first_line: int, expected: str) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        place = f"{name}, line {first_line + error.lineno - 1}, column {error.colno}"
+        reason = error.msg.removesuffix(" at")
+        raise InvalidArgumentError(f"{place}: {reason}; {expected}") from None
+    except (ValueError, RecursionError):
+        raise InvalidArgumentError(
+            f"{name}, line {first_line}: a value is too long or too deeply nested"
+        ) from None
+
+
+def _record(place: str, value: Any) -> Record:
+    if not isinstance(value, str | dict):
+        raise InvalidArgumentError(f"{place}: a prompt must be a JSON object or string")
+    return Record(place, {"prompt": value} if isinstance(value, str) else value)

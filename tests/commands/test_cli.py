@@ -45,6 +45,18 @@ def test_one_prompt_streams_its_text_and_a_closing_line(llm, capsys):
     assert re.fullmatch(r"6 tokens .* tokens/s.*cache use: 1 of .*prefix hits: 0 of \d+ .*\n", err)
 
 
+def test_the_peak_counts_blocks_that_are_freed_in_the_same_step(capsys):
+    assert main([*GREEDY, "x" * 40, "--max-tokens", "1"]) == 0
+    assert "cache use: 3 of" in capsys.readouterr().err
+
+
+def test_no_prompt_continues_a_default_one(llm, capsys):
+    assert main([*GREEDY, "--quiet"]) == 0
+    out, err = capsys.readouterr()
+    assert out == complete(llm, "Once upon a time")[0].text + "\n"
+    assert re.fullmatch('pagedkv: no prompt.*"Once upon a time"\n', err)
+
+
 def test_flags_switch_on_the_ways_of_reading_less(llm, capsys):
     flags = "--sampled-attention flash --sampled-num-samples 1 --sampled-min-length 2 --seed 1"
     flags += " --kv-cache-dtype fp8 --no-share-prefixes"
@@ -108,7 +120,7 @@ def test_an_interruption_keeps_finished_results(monkeypatch, capsys):
 @pytest.mark.parametrize(
     ("arguments", "record", "message"),
     [
-        ([], None, "give either prompts"),
+        (["a", "--num-blocks", "2000000000"], None, "num_blocks=2,000,000,000 takes .* bytes"),
         (["a", "--input", "b"], None, "give either prompts"),
         (["a", "", "--chat"], None, "prompt 1: prompt is empty"),
         (["a", "--temperature", "nan"], None, "temperature"),

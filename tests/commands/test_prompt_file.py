@@ -1,4 +1,5 @@
 import io
+import json
 
 import pytest
 
@@ -33,6 +34,19 @@ def test_the_format_follows_the_flag_then_the_name_then_the_first_line(tmp_path,
     assert read_records("-", None) == [("standard input, line 1", {"prompt": "a"})]
 
 
+@pytest.mark.parametrize("name", ["a.json", "a"])
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_json_document_holds_the_prompts(tmp_path, name, indent):
+    objects = [{"prompt": prompt} for prompt in PROMPTS]
+    for document, expected in [(PROMPTS, PROMPTS), (objects, PROMPTS), (objects[0], PROMPTS[:1])]:
+        assert read(tmp_path, name, json.dumps(document, indent=indent).encode()) == expected
+
+
+@pytest.mark.parametrize("text", ["[INST] Hi", "[1]", "[]", '["Hi"] she said', '["a"]\n["b"]'])
+def test_text_may_start_with_a_bracket(tmp_path, text):
+    assert read(tmp_path, "a", text.encode()) == text.split("\n")
+
+
 @pytest.mark.parametrize(
     ("name", "data", "message"),
     [
@@ -40,7 +54,10 @@ def test_the_format_follows_the_flag_then_the_name_then_the_first_line(tmp_path,
         ("a.txt", "a\r\ncafé".encode("cp1252"), "line 2: not UTF-8"),
         ("a.txt", "ab".encode("utf-16-le"), "NUL"),
         ("a.jsonl", b'"a"\n\n{"prompt": }', "line 3, column 12"),
-        ("a.json", b'[{"prompt": "a"}]', "line 1: each line must be"),
+        ("a.jsonl", b'"a"\n["b"]', "line 2: a prompt must be"),
+        ("a.json", b'["a", 1]', "entry 1: a prompt must be"),
+        ("a.json", b"[]", "no prompts"),
+        ("a", b'[\r  "a"\r  "b"\r]', "line 3, column 3: .*one JSON array"),
         ("a.jsonl", b"[" * 100_000, "line 1"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
