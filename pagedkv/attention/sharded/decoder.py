@@ -58,6 +58,7 @@ class ShardedDecoder:
                 f"timeout must be from {MIN_TIMEOUT} to {MAX_TIMEOUT:,} seconds, not {timeout}"
             )
         group = _resolve_group(group)
+        self._has_peers = group.size() > 1
         self._failure: str | None = None
         self._device = peers.fused_device() if fused else None
         self._exchange: Exchange
@@ -89,25 +90,24 @@ class ShardedDecoder:
         max_seq_len: int | None = None,
     ) -> operators.Result:
         """As `paged_decode`, but the caches, the tables and `seq_lens` are this rank's alone."""
-        if window is not None:
-            raise InvalidArgumentError("window is not supported: a shard has no key positions")
-        if plan is not None and not isinstance(plan, DecodePlan):
-            raise InvalidArgumentError(f"plan must be a DecodePlan, not {type(plan).__name__}")
-        checks.paged(q, k_cache, v_cache, block_tables, seq_lens)
-        checks.shape("seq_lens", seq_lens, q.shape[:1], "to match q")
-        whole = operators._call(
-            q, k_cache, v_cache, block_tables, seq_lens, None, out, return_lse,
-            scale, True, None, soft_cap, k_scale, v_scale,
-        )  # fmt: skip
-        self._require_fit(whole)
-        max_seq_len = checks.optional_integer("max_seq_len", max_seq_len, low=0)
-        splitting = Splitting(
-            checks.optional_integer("num_splits", num_splits, high=checks.MAX_SPLITS),
-            bool(batch_invariant),
-            max_seq_len if plan is None else plan.max_seq_len,
-            None if plan is None else plan._workspace_for(whole),
-        )
-        with self._unless_failed():
+        self._check_common(q, window)
+        with self._in_step():
+            if plan is not None and not isinstance(plan, DecodePlan):
+                raise InvalidArgumentError(f"plan must be a DecodePlan, not {type(plan).__name__}")
+            checks.paged(q, k_cache, v_cache, block_tables, seq_lens)
+            checks.shape("seq_lens", seq_lens, q.shape[:1], "to match q")
+            whole = operators._call(
+                q, k_cache, v_cache, block_tables, seq_lens, None, out, return_lse,
+                scale, True, None, soft_cap, k_scale, v_scale,
+            )  # fmt: skip
+            self._check_own(whole)
+            max_seq_len = checks.optional_integer("max_seq_len", max_seq_len, low=0)
+            splitting = Splitting(
+                checks.optional_integer("num_splits", num_splits, high=checks.MAX_SPLITS),
+                bool(batch_invariant),
+                max_seq_len if plan is None else plan.max_seq_len,
+                None if plan is None else plan._workspace_for(whole),
+            )
             part = empty_part(whole.out.shape, q.device)
             local = whole._replace(out=part.out, lse=part.lse)
             dispatch.attend(local, backend, validate=validate, splitting=splitting)
@@ -117,7 +117,7 @@ class ShardedDecoder:
 
     def check(self) -> None:
         """Wait for the calls on the current stream. Raise `RankLostError` if any lacked a rank."""
-        with self._unless_failed():
+        with self._in_step():
             self._exchange.check()
 
     def _connect(
@@ -132,30 +132,45 @@ class ShardedDecoder:
         inboxes = peers.share_zeros(group, fused.inbox_size(shape), device)
         return fused.FusedExchange(shape, inboxes, group.rank(), timeout)
 
-    def _require_fit(self, call: Call) -> None:
-        batch_size, num_heads, v_head_dim = call.out.shape
-        if batch_size > self.max_batch_size:
+    def _check_common(self, q: Tensor, window: object) -> None:
+        """These arguments are the same on every rank, so all refuse together and stay in step."""
+        if window is not None:
+            raise InvalidArgumentError("window is not supported: a shard has no key positions")
+        checks.tensor("q", q, ("batch", "num_heads", "head_dim"), checks.FLOAT_TYPES)
+        if len(q) > self.max_batch_size:
             raise InvalidArgumentError(
-                f"q has {batch_size} rows, but the decoder's max_batch_size is "
-                f"{self.max_batch_size}"
+                f"q has {len(q)} rows, but the decoder's max_batch_size is {self.max_batch_size}"
             )
-        if (num_heads, v_head_dim) != (self.num_heads, self.v_head_dim):
+        if q.shape[1] != self.num_heads:
             raise InvalidArgumentError(
-                f"the decoder is for num_heads {self.num_heads} and v_head_dim {self.v_head_dim}, "
-                f"but the call has {num_heads} and {v_head_dim}"
+                f"q has {q.shape[1]} heads, but the decoder's num_heads is {self.num_heads}"
+            )
+
+    def _check_own(self, call: Call) -> None:
+        if (v_head_dim := call.out.shape[2]) != self.v_head_dim:
+            raise InvalidArgumentError(
+                f"v_cache has head size {v_head_dim}, but the decoder's v_head_dim is "
+                f"{self.v_head_dim}"
             )
         if self._device not in (None, call.q.device):
             raise InvalidArgumentError(f"q is on {call.q.device}, but must be on {self._device}")
 
     @contextlib.contextmanager
-    def _unless_failed(self) -> Iterator[None]:
-        """After a failure the ranks are out of step, and would merge parts of different calls."""
+    def _in_step(self) -> Iterator[None]:
+        """Stop for good after an error that other ranks may not have had.
+
+        They are then a call ahead, and would merge this rank's next part into the wrong result.
+        """
         if self._failure is not None:
             raise RankLostError(self._failure)
         try:
             yield
         except RankLostError as error:
             self._failure = str(error)
+            raise
+        except BaseException as error:
+            if self._has_peers:
+                self._failure = f"this rank dropped out when an earlier call raised {error!r}"
             raise
 
 

@@ -2,15 +2,16 @@
 
 import os
 import signal
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from pagedkv.attention import ShardedDecoder, paged_decode, write_kv
+from pagedkv.attention import ShardedDecoder, dispatch, paged_decode, write_kv
 from pagedkv.cache import BlockTableManager, RoundRobinTables
 from pagedkv.errors import InvalidArgumentError, RankLostError
-from tests.attention.reference import assert_close, attention, make_batch
+from tests.attention.reference import assert_close, attention, make_batch, make_plan
 
 HEADS, KV_HEADS, DIM, BLOCK_SIZE = 6, 2, 48, 4
 PROMPTS = (37, 0, 3)  # uneven shards; empty shards; and at first a row with no key anywhere
@@ -106,6 +107,35 @@ def lose_rank_1(rank, device, *, fused, killed):
         os.kill(os.getpid(), signal.SIGKILL)
     dist.barrier(survivors)
     return message
+
+
+def fail_on_rank_1(rank, device, *, fused):
+    """All ranks refuse a call, and go on. Then rank 1 alone fails one, and tries to go on."""
+    batch = make_batch(device, [5], heads=(HEADS, KV_HEADS), dims=(DIM, DIM))
+    patient = ShardedDecoder(**SIZES, fused=fused)
+    hasty = [ShardedDecoder(dist.new_group(), **SIZES, fused=fused, timeout=0.2) for _ in range(3)]
+    with pytest.raises(InvalidArgumentError, match="window"):
+        patient(*batch.decode, window=4)
+    torch.testing.assert_close(patient(*batch.decode), batch.expected()[0].float())  # equal shards
+    patient.check()
+
+    def run_out_of_memory(decoder):
+        with mock.patch.object(dispatch, "attend", side_effect=torch.OutOfMemoryError):
+            decoder(*batch.decode)
+
+    faults = [
+        lambda decoder: decoder(*batch.decode[:4], batch.seq_lens + 1000, validate=True),
+        lambda decoder: decoder(*batch.decode, plan=make_plan(batch)),  # never updated
+        run_out_of_memory,
+    ]
+    for decoder, fault in zip(hasty, faults, strict=True):
+        if rank == 1:
+            with pytest.raises((InvalidArgumentError, torch.OutOfMemoryError)):
+                fault(decoder)
+        with pytest.raises(RankLostError, match="dropped out" if rank == 1 else "part"):  # noqa: PT012
+            decoder(*batch.decode)
+            decoder.check()
+    dist.barrier()
 
 
 def disagree(rank):

@@ -53,7 +53,7 @@ def test_a_rank_may_have_no_cache_and_a_batch_no_rows(device, fused):
 
 
 @one_rank
-def test_a_refused_call_leaves_the_decoder_in_step(device, fused):
+def test_a_lone_rank_goes_on_after_a_refused_call(device, fused):
     decoder, batch = ShardedDecoder(**SIZES, fused=fused), make_batch(device, [5])
     for other, options, message in [
         (batch, {"window": 4}, "window is not supported"),
@@ -61,8 +61,8 @@ def test_a_refused_call_leaves_the_decoder_in_step(device, fused):
         (batch, {"out": batch.q.half()}, "out must be"),
         (batch, {"backend": "none"}, "backend must be one of"),
         (make_batch(device, [5] * 4), {}, "max_batch_size is 3"),
-        (make_batch(device, [5], heads=(2, 2)), {}, "the call has 2 and 32"),
-        (make_batch(device, [5], dims=(32, 16)), {}, "the call has 4 and 16"),
+        (make_batch(device, [5], heads=(2, 2)), {}, "num_heads is 4"),
+        (make_batch(device, [5], dims=(32, 16)), {}, "v_head_dim is 32"),
     ]:
         with pytest.raises(InvalidArgumentError, match=message):
             decoder(*other.decode, **options)

@@ -42,6 +42,10 @@ def test_a_lost_rank_makes_the_others_raise(run_ranks, device, num_ranks, killed
     assert all(expected in message for message in messages), messages
 
 
+def test_a_rank_whose_call_failed_never_pairs_its_next_with_that_one(run_ranks, device, fused):
+    run_ranks(2, ranks.fail_on_rank_1, device, fused=fused)
+
+
 def test_ranks_that_would_lay_out_memory_differently_are_refused(run_ranks):
     pytest.importorskip("triton")
     run_ranks(2, ranks.disagree)
