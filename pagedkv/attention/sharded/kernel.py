@@ -1,4 +1,4 @@
-"""The fused exchange: store a part into every rank's inbox, and merge the parts that arrive.
+"""The fused exchange: store a part into the other ranks' inboxes, and merge those that arrive.
 
 Each program is a channel to the same program on every other rank, and shares nothing with its
 neighbours. It numbers its own calls, and uses the two sides of an inbox in turn. Two are enough,
@@ -77,7 +77,7 @@ def exchange_kernel(
     # A channel that has given up stays silent: it could overwrite what a slow rank has yet to read.
     if count >= 0:
         for first in range(start, num_pairs, step):
-            _send(tile, inboxes, side + rank, first, num_pairs, S)
+            _send(tile, inboxes, side, rank, first, num_pairs, S)
             tile = _load_tile(part_out, part_lse, first + step, num_pairs, S)
         flag = ((count + 1) << ROW_BITS) + batch_size
         _raise_flags(inboxes, side + rank, flag, S)
@@ -86,7 +86,8 @@ def exchange_kernel(
         tl.store(counters + channel, count)
 
     for first in range(start, num_pairs, step):
-        _merge(results, own_inbox, side, first, num_pairs, count < 0, S)
+        tile = _load_tile(part_out, part_lse, first, num_pairs, S)
+        _merge(results, tile, own_inbox, side, rank, first, num_pairs, count < 0, S)
 
 
 @triton.jit
@@ -104,22 +105,23 @@ def _load_tile(
     valid = pairs < num_pairs
     mask = valid[:, None] & (dims < S.v_head_dim)
     tile = tl.load(out + pairs[:, None] * S.v_head_dim + dims, mask=mask, other=0.0)
-    return tile, tl.load(lse + pairs, mask=valid)
+    return tile, tl.load(lse + pairs, mask=valid, other=MINUS_INF)
 
 
 @triton.jit
 def _send(
     tile: tl.tuple,
     inboxes: tl.tuple,
-    index: tl.tensor,
+    side: tl.tensor,
+    rank: tl.tensor,
     first: tl.tensor,
     num_pairs: tl.tensor,
     S: tl.constexpr,
 ) -> None:
     pairs, dims = first + tl.arange(0, S.pairs), tl.arange(0, S.dims)[None, :]
-    valid = pairs < num_pairs
     for receiver in tl.static_range(S.num_ranks):
-        slot = _slot(inboxes[receiver], index, S)
+        slot = _slot(inboxes[receiver], side + rank, S)
+        valid = (pairs < num_pairs) & (rank != receiver)
         tl.store(slot.out + pairs[:, None] * S.dims + dims, tile[0], mask=valid[:, None])
         tl.store(slot.lse + pairs, tile[1], mask=valid)
 
@@ -156,8 +158,10 @@ def _await_flags(
 @triton.jit
 def _merge(
     results: Results,
+    own_tile: tl.tuple,
     own_inbox: tl.tensor,
     side: tl.tensor,
+    rank: tl.tensor,
     first: tl.tensor,
     num_pairs: tl.tensor,
     failed: tl.tensor,
@@ -170,8 +174,9 @@ def _merge(
     largest, total = tl.full([S.pairs], LOWEST, tl.float32), tl.zeros([S.pairs], tl.float32)
     for sender in tl.static_range(S.num_ranks):
         slot = _slot(own_inbox, side + sender, S)
-        lse = tl.load(slot.lse + pairs, mask=valid, other=MINUS_INF) * LOG2_E
-        out = tl.load(slot.out + pairs[:, None] * S.dims + dims, mask=valid[:, None], other=0.0)
+        sent = valid & (rank != sender)
+        out = tl.load(slot.out + pairs[:, None] * S.dims + dims, sent[:, None], other=own_tile[0])
+        lse = tl.load(slot.lse + pairs, sent, other=own_tile[1]) * LOG2_E
         new_largest = tl.maximum(largest, lse)
         weight, decay = tl.exp2(lse - new_largest), tl.exp2(largest - new_largest)
         acc = acc * decay[:, None] + weight[:, None] * out
