@@ -71,11 +71,12 @@ def exchange_kernel(
     release_successor(PDL)
     wait_for_predecessor(PDL)
     count = tl.load(counters + channel)
-    tile = _load_tile(part_out, part_lse, start, num_pairs, S)  # early, to hide its latency
+    own_tile = _load_tile(part_out, part_lse, start, num_pairs, S)  # early, to hide its latency
     side = (count & 1) * S.num_ranks
 
     # A channel that has given up stays silent: it could overwrite what a slow rank has yet to read.
     if count >= 0:
+        tile = own_tile
         for first in range(start, num_pairs, step):
             _send(tile, inboxes, side, rank, first, num_pairs, S)
             tile = _load_tile(part_out, part_lse, first + step, num_pairs, S)
@@ -86,8 +87,8 @@ def exchange_kernel(
         tl.store(counters + channel, count)
 
     for first in range(start, num_pairs, step):
-        tile = _load_tile(part_out, part_lse, first, num_pairs, S)
-        _merge(results, tile, own_inbox, side, rank, first, num_pairs, count < 0, S)
+        _merge(results, own_tile, own_inbox, side, rank, first, num_pairs, count < 0, S)
+        own_tile = _load_tile(part_out, part_lse, first + step, num_pairs, S)
 
 
 @triton.jit
