@@ -99,6 +99,12 @@ def _slot(inbox: tl.tensor, index: tl.tensor, S: tl.constexpr) -> Slot:
 
 
 @triton.jit
+def _is_remote(other: tl.constexpr, rank: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """For each pair, since Triton's interpreter broadcasts a scalar comparison as an integer."""
+    return tl.full([S.pairs], rank, tl.int32) != other
+
+
+@triton.jit
 def _load_tile(
     out: tl.tensor, lse: tl.tensor, first: tl.tensor, num_pairs: tl.tensor, S: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -122,7 +128,7 @@ def _send(
     pairs, dims = first + tl.arange(0, S.pairs), tl.arange(0, S.dims)[None, :]
     for receiver in tl.static_range(S.num_ranks):
         slot = _slot(inboxes[receiver], side + rank, S)
-        valid = (pairs < num_pairs) & (rank != receiver)
+        valid = (pairs < num_pairs) & _is_remote(receiver, rank, S)
         tl.store(slot.out + pairs[:, None] * S.dims + dims, tile[0], mask=valid[:, None])
         tl.store(slot.lse + pairs, tile[1], mask=valid)
 
@@ -175,7 +181,7 @@ def _merge(
     largest, total = tl.full([S.pairs], LOWEST, tl.float32), tl.zeros([S.pairs], tl.float32)
     for sender in tl.static_range(S.num_ranks):
         slot = _slot(own_inbox, side + sender, S)
-        sent = valid & (rank != sender)
+        sent = valid & _is_remote(sender, rank, S)
         out = tl.load(slot.out + pairs[:, None] * S.dims + dims, sent[:, None], other=own_tile[0])
         lse = tl.load(slot.lse + pairs, sent, other=own_tile[1]) * LOG2_E
         new_largest = tl.maximum(largest, lse)
