@@ -41,8 +41,7 @@ def paged_decode(
 
     Returns [batch, heads, v_dim], and with `return_lse` the log-sum-exp [batch, heads] too.
     """
-    if plan is not None and not isinstance(plan, DecodePlan):
-        raise InvalidArgumentError(f"plan must be a DecodePlan, not {type(plan).__name__}")
+    _check_plan(plan)
     arguments = (q, k_cache, v_cache, block_tables, seq_lens, k_scale, v_scale, out)
     replays = None
     if plan is not None and plan._replays is not None and not (validate or dispatch.is_traced(q)):
@@ -58,13 +57,7 @@ def paged_decode(
         q, k_cache, v_cache, block_tables, seq_lens, None, out, return_lse,
         scale, True, window, soft_cap, k_scale, v_scale,
     )  # fmt: skip
-    max_seq_len = checks.optional_integer("max_seq_len", max_seq_len, low=0)
-    splitting = Splitting(
-        checks.optional_integer("num_splits", num_splits, high=checks.MAX_SPLITS),
-        bool(batch_invariant),
-        max_seq_len if plan is None else plan.max_seq_len,
-        None if plan is None else plan._workspace_for(call),
-    )
+    splitting = _splitting(call, plan, num_splits, batch_invariant, max_seq_len)
     if validate and plan is not None and not dispatch.is_traced(q):
         validate_plan(plan._scheduled_lengths, seq_lens)
     if replays is None:
@@ -232,6 +225,28 @@ def _call(
         k_scale=checks.cache_scale("k_scale", k_scale, q.device),
         v_scale=checks.cache_scale("v_scale", v_scale, q.device),
         max_query_len=max_query_len,
+    )
+
+
+def _check_plan(plan: object) -> None:
+    if plan is not None and not isinstance(plan, DecodePlan):
+        raise InvalidArgumentError(f"plan must be a DecodePlan, not {type(plan).__name__}")
+
+
+def _splitting(
+    call: Call,
+    plan: DecodePlan | None,
+    num_splits: int | None,
+    batch_invariant: bool,
+    max_seq_len: int | None,
+) -> Splitting:
+    """Check the options that say how a decode call's keys are split."""
+    max_seq_len = checks.optional_integer("max_seq_len", max_seq_len, low=0)
+    return Splitting(
+        checks.optional_integer("num_splits", num_splits, high=checks.MAX_SPLITS),
+        bool(batch_invariant),
+        max_seq_len if plan is None else plan.max_seq_len,
+        None if plan is None else plan._workspace_for(call),
     )
 
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pagedkv.attention import checks, dispatch, operators
-from pagedkv.attention.call import Call, Scale, Splitting
+from pagedkv.attention.call import Call, Scale
 from pagedkv.attention.plan import MAX_BATCH_SIZE, DecodePlan
 from pagedkv.attention.sharded import peers
 from pagedkv.attention.sharded.collective import CollectiveExchange
@@ -92,8 +92,7 @@ class ShardedDecoder:
         """As `paged_decode`, but the caches, the tables and `seq_lens` are this rank's alone."""
         self._check_common(q, window)
         with self._in_step():
-            if plan is not None and not isinstance(plan, DecodePlan):
-                raise InvalidArgumentError(f"plan must be a DecodePlan, not {type(plan).__name__}")
+            operators._check_plan(plan)
             checks.paged(q, k_cache, v_cache, block_tables, seq_lens)
             checks.shape("seq_lens", seq_lens, q.shape[:1], "to match q")
             whole = operators._call(
@@ -101,13 +100,7 @@ class ShardedDecoder:
                 scale, True, None, soft_cap, k_scale, v_scale,
             )  # fmt: skip
             self._check_own(whole)
-            max_seq_len = checks.optional_integer("max_seq_len", max_seq_len, low=0)
-            splitting = Splitting(
-                checks.optional_integer("num_splits", num_splits, high=checks.MAX_SPLITS),
-                bool(batch_invariant),
-                max_seq_len if plan is None else plan.max_seq_len,
-                None if plan is None else plan._workspace_for(whole),
-            )
+            splitting = operators._splitting(whole, plan, num_splits, batch_invariant, max_seq_len)
             part = empty_part(whole.out.shape, q.device)
             local = whole._replace(out=part.out, lse=part.lse)
             dispatch.attend(local, backend, validate=validate, splitting=splitting)
