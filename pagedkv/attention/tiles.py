@@ -72,9 +72,14 @@ class PrefillTiles(NamedTuple):
     stages: int
 
 
+def power_of_two(count: int) -> int:
+    """The smallest that is at least `count`. Triton has this too, but may not be installed."""
+    return 1 << (count - 1).bit_length()
+
+
 def padded(size: int) -> int:
     """The tile size that holds `size` elements: a power of two, and enough for a matrix product."""
-    return max(16, 1 << (size - 1).bit_length())
+    return max(16, power_of_two(size))
 
 
 @functools.lru_cache(maxsize=4096)

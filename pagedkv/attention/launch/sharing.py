@@ -16,7 +16,7 @@ from pagedkv.attention.sharing.attend import stack_kernel
 from pagedkv.attention.sharing.find import LEVELS, Costs, claim_kernel, group_kernel
 from pagedkv.attention.sharing.reduce import reduce_stacked_kernel
 from pagedkv.attention.sharing.schedule import balance_rest_kernel, balance_stacks_kernel
-from pagedkv.attention.tiles import DecodeTiles, HeadShape, padded
+from pagedkv.attention.tiles import DecodeTiles, HeadShape, padded, power_of_two
 
 _PLANNING = {"num_warps": 8, "num_stages": 1}
 
@@ -59,7 +59,7 @@ def schedule(
     items, merges, _, _, stacks = workspace
     assert stacks is not None
     device, batch_size, stack_size = seq_lens.device, seq_lens.shape[0], stacks.members.shape[1]
-    rows = max(256, 1 << (stacks.row_parts.shape[0] - 1).bit_length())  # fewer would be no faster
+    rows = max(256, power_of_two(stacks.row_parts.shape[0]))  # fewer would be no faster
     common = {"ROWS": rows, "PDL": runtime.hardware(device).has_pdl, **_PLANNING}
     runtime.launch(
         claim_kernel, (batch_size,), device,

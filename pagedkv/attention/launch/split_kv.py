@@ -140,7 +140,7 @@ def scheduled_lengths(workspace: Workspace) -> dict[int, int]:
 
 def _tiles_for(card: Hardware, shape: HeadShape, batch_size: int, max_seq_len: int) -> DecodeTiles:
     """By powers of two, so that a call gets the settings that its plan has scheduled for."""
-    return tiles.decode_tiles(card, shape, 1 << (batch_size - 1).bit_length(), max_seq_len)
+    return tiles.decode_tiles(card, shape, tiles.power_of_two(batch_size), max_seq_len)
 
 
 @functools.cache

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from pagedkv.attention.runtime import Hardware
-from pagedkv.attention.tiles import HeadShape, _fixed_bytes, _stages, padded
+from pagedkv.attention.tiles import HeadShape, _fixed_bytes, _stages, padded, power_of_two
 
 SMALL_GROUP = 4  # query heads; padding so few to 16 rows would be most of a program's work
 
@@ -29,7 +29,7 @@ def prop_rule(card: Hardware, shape: HeadShape) -> Tiles:
     is_fp8 = shape.kv_dtype.itemsize == 1
     key_bytes = sum(shape.key_parts) * shape.dtype.itemsize  # fp8 is also staged widened
     if card.capability == 90 and not exact and shape.group_size <= SMALL_GROUP and key_bytes <= 256:
-        rows = _power_of_two(shape.group_size)
+        rows = power_of_two(shape.group_size)
         if is_fp8:
             return Tiles(128, rows, stages=5, programs_per_sm=4)
         return Tiles(256 if key_bytes <= 128 else 128, rows, 5, 3, transposed=True)
@@ -54,7 +54,7 @@ def flash_rule(card: Hardware, shape: HeadShape, keys: int) -> Tiles:
     """Values cannot be asked for before their scores are known, so an SM's programs take turns."""
     if card.capability == 0:
         return Tiles(keys, rows=16, stages=1, programs_per_sm=2)
-    rows = min(_power_of_two(shape.group_size), 16)
+    rows = min(power_of_two(shape.group_size), 16)
     stages = 3 if 2 * keys * shape.bytes_per_key <= card.shared_memory else 1
     if card.capability == 90 and rows <= SMALL_GROUP and shape.kv_dtype.itemsize == 2:
         return Tiles(keys, rows, stages, programs_per_sm=3, max_registers=168)  # so that 3 fit
@@ -64,7 +64,3 @@ def flash_rule(card: Hardware, shape: HeadShape, keys: int) -> Tiles:
 def samples_at_a_time(v_head_dim: int) -> int:
     """As many of `prop`'s values as a program's registers hold."""
     return min(128, 16384 // padded(v_head_dim))
-
-
-def _power_of_two(count: int) -> int:
-    return 1 << (count - 1).bit_length()
