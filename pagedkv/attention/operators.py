@@ -57,9 +57,7 @@ def paged_decode(
         q, k_cache, v_cache, block_tables, seq_lens, None, out, return_lse,
         scale, True, window, soft_cap, k_scale, v_scale,
     )  # fmt: skip
-    splitting = _splitting(call, plan, num_splits, batch_invariant, max_seq_len)
-    if validate and plan is not None and not dispatch.is_traced(q):
-        validate_plan(plan._scheduled_lengths, seq_lens)
+    splitting = _splitting(call, plan, num_splits, batch_invariant, max_seq_len, validate)
     if replays is None:
         dispatch.attend(call, backend, validate=validate, splitting=splitting)
     else:
@@ -239,15 +237,20 @@ def _splitting(
     num_splits: int | None,
     batch_invariant: bool,
     max_seq_len: int | None,
+    validate: bool,
 ) -> Splitting:
     """Check the options that say how a decode call's keys are split."""
     max_seq_len = checks.optional_integer("max_seq_len", max_seq_len, low=0)
-    return Splitting(
+    splitting = Splitting(
         checks.optional_integer("num_splits", num_splits, high=checks.MAX_SPLITS),
         bool(batch_invariant),
         max_seq_len if plan is None else plan.max_seq_len,
         None if plan is None else plan._workspace_for(call),
     )
+    if validate and plan is not None and not dispatch.is_traced(call.q):
+        assert call.seq_lens is not None
+        validate_plan(plan._scheduled_lengths, call.seq_lens)
+    return splitting
 
 
 def _result(out: Tensor, lse: Tensor | None) -> Result:

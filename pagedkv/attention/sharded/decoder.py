@@ -100,7 +100,9 @@ class ShardedDecoder:
                 scale, True, None, soft_cap, k_scale, v_scale,
             )  # fmt: skip
             self._check_own(whole)
-            splitting = operators._splitting(whole, plan, num_splits, batch_invariant, max_seq_len)
+            splitting = operators._splitting(
+                whole, plan, num_splits, batch_invariant, max_seq_len, validate
+            )
             part = empty_part(whole.out.shape, q.device)
             local = whole._replace(out=part.out, lse=part.lse)
             dispatch.attend(local, backend, validate=validate, splitting=splitting)

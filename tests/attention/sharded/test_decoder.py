@@ -152,3 +152,13 @@ def test_a_call_is_one_collective_of_the_documented_size(monkeypatch, length):
     monkeypatch.setattr(decoder._exchange, "_gather", spy)
     decoder(*make_batch("cpu", [length] * 3, dtype=torch.bfloat16).decode)
     assert sent == [math.ceil(4 * 3 * 4 * (32 + 1) / 64) * 64]
+
+
+@one_rank
+def test_validation_finds_a_stale_plan(device):
+    decoder, batch = ShardedDecoder(**SIZES), make_batch(device, [5, 9])
+    plan = make_plan(batch)
+    plan.update(batch.block_tables, batch.seq_lens)
+    batch.seq_lens[1] += 1
+    with pytest.raises(InvalidArgumentError, match=r"seq_lens\[1\] is 10, but was 9"):
+        decoder(*batch.decode, plan=plan, validate=True)
