@@ -52,17 +52,17 @@ def test_flash_spreads_each_tiles_mass_over_its_budget(device, backend, num_samp
 
 def test_the_kernels_read_only_values_that_some_head_drew(device, method):
     pytest.importorskip("triton")
-    batch = revealing(device, 90)
+    batch = revealing(device, 250)
     weights = sample(batch, method, "triton", 16)
-    unread = (weights[0, :, :90] == 0).all(0)
-    assert unread.sum() >= 90 - 2 * 16
-    batch.v_cache[0, :90][unread] = math.nan
+    unread = (weights[0, :, :250] == 0).all(0)
+    assert unread.sum() >= 250 - 2 * 16
+    batch.v_cache[0, :250][unread] = math.nan
     assert torch.equal(sample(batch, method, "triton", 16), weights)
 
 
 def test_the_mean_over_seeds_converges_to_exact_attention(device, backend, method):
     """The error of a mean of n unbiased draws is that of one over the root of n."""
-    count = 16 if backend == "triton" and device.type == "cpu" else 4096
+    count = 32 if backend == "triton" and device.type == "cpu" else 4096
     batch = make_batch(device, [200], heads=(1, 1), dims=(64, 64))
     batch.q *= 2
     exact = batch.expected()[0][0]
@@ -74,9 +74,9 @@ def test_the_mean_over_seeds_converges_to_exact_attention(device, backend, metho
 
 
 def test_the_error_falls_as_samples_grow(device, backend, method):
-    batch = make_batch(device, [500], heads=(1, 1))
+    batch = make_batch(device, [500], heads=(2, 1))
     exact = batch.expected()[0]
-    errors = [relative_error(sample(batch, method, backend, 4**n), exact) for n in range(3, 6)]
+    errors = [relative_error(sample(batch, method, backend, 4**n), exact) for n in range(2, 6)]
     assert all(after < 0.7 * before for before, after in itertools.pairwise(errors))
     assert errors[-1] < 0.25
 

@@ -30,7 +30,7 @@ def test_groups_under_a_system_prompt_among_strangers_and_empty_rows(device, hal
     assert stacks == [(0, 208, [0, 2, 4, 5, 7]), (208, 224, [2, 4]), (208, 288, [0, 5])]
 
 
-@pytest.mark.parametrize("block_size", [1, 128])
+@pytest.mark.parametrize("block_size", [1, 24, 128])
 def test_rows_that_share_all_their_keys(device, half, block_size):
     rows = [150, (150, 0, 150), (147, 0, 147)]
     assert decode(make_family(device, rows, dtype=half, block_size=block_size)) == [

@@ -62,7 +62,7 @@ def run_of(parts):
 
 
 @pytest.mark.usefixtures("eager_to_stack")
-@pytest.mark.parametrize(("seed", "window"), [(0, None), (3, 900)])
+@pytest.mark.parametrize(("seed", "window"), [(0, None), (1, None), (3, 900)])
 def test_every_key_is_read_once_and_every_part_is_merged(device, seed, window):
     rows = random_rows(random.Random(seed), 11, 1500)
     plan, tables = planned(device, rows, ONE_KV_HEAD, window=window)
