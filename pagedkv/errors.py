@@ -3,6 +3,7 @@
 __all__ = [
     "BackendError",
     "CheckpointError",
+    "ContextLengthError",
     "EngineStoppedError",
     "InvalidArgumentError",
     "InvariantError",
@@ -47,3 +48,7 @@ class BackendError(InvalidArgumentError):
 
 class CheckpointError(InvalidArgumentError):
     """A model cannot be found, is damaged, or is of a kind that is not supported."""
+
+
+class ContextLengthError(InvalidArgumentError):
+    """A prompt is too long for `max_model_len`, or for the pool."""

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from pagedkv.engine.options import is_integer
-from pagedkv.errors import InvalidArgumentError
+from pagedkv.errors import ContextLengthError, InvalidArgumentError
 
 PromptType = str | Sequence[int] | Mapping[str, Any]
 
@@ -86,7 +86,7 @@ class PromptReader:
         while end < len(text):
             count = len(self._tokenizer.encode(text[:end], add_special_tokens=False, verbose=False))
             if count > self._max_model_len + CUT_WORD_TOKENS:
-                raise InvalidArgumentError(
+                raise ContextLengthError(
                     f"prompt has {count:,} tokens in its first {end:,} characters alone: "
                     f"max_model_len is {self._max_model_len:,}"
                 )
@@ -102,7 +102,7 @@ class PromptReader:
         if not token_ids:
             raise InvalidArgumentError("prompt is empty")
         if len(token_ids) >= self._max_model_len:
-            raise InvalidArgumentError(
+            raise ContextLengthError(
                 f"prompt has {len(token_ids):,} tokens, which leaves no room for output: "
                 f"max_model_len is {self._max_model_len:,}"
             )

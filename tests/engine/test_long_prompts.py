@@ -5,7 +5,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from pagedkv.engine.prompts import PromptReader
-from pagedkv.errors import InvalidArgumentError
+from pagedkv.errors import ContextLengthError
 
 
 @pytest.fixture
@@ -18,7 +18,7 @@ def reader():
 
 
 def test_it_is_judged_by_its_beginning(reader):
-    with pytest.raises(InvalidArgumentError, match="1,600 tokens in its first 3,200 characters"):
+    with pytest.raises(ContextLengthError, match="1,600 tokens in its first 3,200 characters"):
         reader.read("a " * 10**6)
 
 
