@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pagedkv.engine.model.settings import Settings
+from pagedkv.engine.model.settings import Settings, warn
 from pagedkv.errors import CheckpointError
 
 CONFIG = "config.json"
@@ -14,17 +14,22 @@ GENERATION_CONFIG = "generation_config.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
-VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+TOKENIZER = "tokenizer.json"
+TEKKEN = "tekken.json"
+SENTENCEPIECE = "tokenizer.model"
+BPE_FILES = ("vocab.json", "merges.txt")
+VOCABULARIES = (TOKENIZER, TEKKEN, SENTENCEPIECE, *BPE_FILES)
+TOKENIZER_SETTINGS = (TOKENIZER_CONFIG, "special_tokens_map.json", "added_tokens.json")
+CHAT_TEMPLATE = "chat_template.jinja"
+NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 SMALL_FILES = (
     CONFIG,
     GENERATION_CONFIG,
     WEIGHTS_INDEX,
-    *VOCABULARIES,
-    "merges.txt",
-    TOKENIZER_CONFIG,
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "*.jinja",
+    TOKENIZER,
+    *TOKENIZER_SETTINGS,
+    CHAT_TEMPLATE,
+    NAMED_TEMPLATES,
 )
 
 
@@ -36,22 +41,30 @@ class Checkpoint:
         self.folder = Path(self.name)
         self.commit: str | None = None  # only for a hub model
         if not _is_folder(self.name, argument):
-            self.folder = self._download(SMALL_FILES, revision, show_progress=False)
+            self.folder = self._download_or_use_cache(SMALL_FILES, revision)
             self.commit = self.folder.name
+
+    def has(self, name: str) -> bool:
+        """A broken link counts, so that reading it fails and it is not taken for absent."""
+        return os.path.lexists(self.folder / name)
 
     def config(self) -> Settings:
         return Settings.read(self.folder / CONFIG)
 
-    def generation_eos_token_ids(self) -> list[int]:
-        path = self.folder / GENERATION_CONFIG
-        return Settings.read(path).token_ids("eos_token_id") if path.exists() else []
+    def optional_settings(self, name: str) -> Settings:
+        path = self.folder / name
+        return Settings.read(path) if self.has(name) else Settings({}, str(path))
 
-    def has_tokenizer(self) -> bool:
-        return any((self.folder / name).exists() for name in VOCABULARIES)
-
-    def tokenizer_class(self) -> str:
-        path = self.folder / TOKENIZER_CONFIG
-        return str(Settings.read(path).get("tokenizer_class", "")) if path.exists() else ""
+    def vocabulary_files(self) -> list[str]:
+        """The files that define the tokenizer, of which there may be none."""
+        if self.commit and not self.has(TOKENIZER):
+            self._download_or_use_cache(VOCABULARIES, self.commit)
+        for name in (TOKENIZER, TEKKEN):
+            if self.has(name):
+                return [name]
+        if self.has(SENTENCEPIECE):
+            return list(filter(self.has, (SENTENCEPIECE, *BPE_FILES)))
+        return list(BPE_FILES) if self.has(BPE_FILES[0]) else []
 
     def weight_files(self) -> list[Path]:
         # A model that was saved whole over a sharded one leaves the old index behind.
@@ -74,6 +87,28 @@ class Checkpoint:
             if not isinstance(name, str) or Path(name).name != name:
                 raise weight_map.wrong(weight, "the name of a file in the same folder")
         return sorted(set(weight_map.values.values()))
+
+    def _download_or_use_cache(self, patterns: Sequence[str], revision: str | None) -> Path:
+        """Without the hub, a cache that lacks some of the files will do, as in transformers."""
+        from huggingface_hub import snapshot_download
+        from huggingface_hub.errors import LocalEntryNotFoundError
+
+        try:
+            return self._download(patterns, revision, show_progress=False)
+        except CheckpointError as error:
+            if not isinstance(error.__cause__, LocalEntryNotFoundError):
+                raise
+            try:
+                folder = snapshot_download(
+                    self.name, revision=revision, allow_patterns=[], local_files_only=True
+                )
+            except LocalEntryNotFoundError:
+                raise error from error.__cause__
+            warn(
+                f"the {self._argument} {self.name!r} is loaded without the files that are not in "
+                f"the hub's cache: {describe(error.__cause__)}"
+            )
+            return Path(folder)
 
     def _download(self, patterns: Sequence[str], revision: str | None, show_progress: bool) -> Path:
         from huggingface_hub import snapshot_download

@@ -10,6 +10,7 @@ from pagedkv.engine import layers
 from pagedkv.engine.layers import Linear, Norm, Rope
 from pagedkv.engine.model.config import DecoderConfig
 from pagedkv.engine.model.protocols import Attend
+from pagedkv.engine.model.settings import Settings
 
 
 class LayerWeights(NamedTuple):
@@ -33,7 +34,9 @@ class Weights(NamedTuple):
 class Decoder:
     """A pre-norm transformer with rotary positions, grouped queries and a gated MLP."""
 
-    def __init__(self, config: DecoderConfig, weights: Weights) -> None:
+    def __init__(
+        self, config: DecoderConfig, weights: Weights, generation_config: Settings | None = None
+    ) -> None:
         self.num_layers = config.num_layers
         self.num_heads = config.num_heads
         self.num_kv_heads = config.num_kv_heads
@@ -41,6 +44,7 @@ class Decoder:
         self.vocab_size = config.vocab_size
         self.max_model_len = config.rotary.num_positions
         self.weights = weights
+        self.generation_config = generation_config
         self._windows = config.windows
         frequencies = config.rotary.frequencies.to(weights.embedding.device)
         self._rotary = config.rotary._replace(frequencies=frequencies)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from pagedkv.engine.model import toy
-from pagedkv.engine.model.checkpoint import Checkpoint
+from pagedkv.engine.model.checkpoint import GENERATION_CONFIG, Checkpoint
 from pagedkv.engine.model.config import DTYPES, DecoderConfig, read_config
 from pagedkv.engine.model.decoder import Decoder
 from pagedkv.engine.model.protocols import Model
@@ -80,8 +80,9 @@ def _load_checkpoint(
     dummy_seed: int | None,
 ) -> LoadedModel:
     config = read_config(checkpoint.config())
-    eos_token_ids = config.eos_token_ids + checkpoint.generation_eos_token_ids()
-    if tokenizer is None and checkpoint.has_tokenizer():
+    generation_config = checkpoint.optional_settings(GENERATION_CONFIG)
+    eos_token_ids = config.eos_token_ids + generation_config.token_ids("eos_token_id")
+    if tokenizer is None:
         tokenizer = read_tokenizer(checkpoint)
     dtype = dtype or _default_dtype(config, device)
     if dummy_seed is None:
@@ -89,7 +90,8 @@ def _load_checkpoint(
     else:
         generator = torch.Generator(device).manual_seed(dummy_seed)
         weights = random_weights(config, device, dtype, generator)
-    return _bundle(Decoder(config, weights), tokenizer, eos_token_ids, device, dtype)
+    decoder = Decoder(config, weights, generation_config)
+    return _bundle(decoder, tokenizer, eos_token_ids, device, dtype)
 
 
 def _adopt(

@@ -1,7 +1,9 @@
-"""Checked reading of the values in a checkpoint's JSON files."""
+"""Checked reading of a checkpoint's files, and of the values in its JSON."""
 
 import json
 import math
+import os
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +23,12 @@ class Settings:
 
     @classmethod
     def read(cls, path: Path) -> "Settings":
+        content = read_file(path)
         try:
-            return cls(json.loads(path.read_bytes()), str(path))
-        except OSError as error:
-            raise CheckpointError(f"cannot read {path}: {error.strerror}") from error
+            values = json.loads(content, object_pairs_hook=_without_rival_keys)
         except (ValueError, RecursionError) as error:
             raise CheckpointError(f"{path} is not valid JSON: {error}") from error
+        return cls(values, str(path))
 
     def get(self, key: str, default: Any = None) -> Any:
         value = self.values.get(key)
@@ -63,3 +65,26 @@ class Settings:
     def wrong(self, key: str, expected: str) -> CheckpointError:
         found = "missing" if self.get(key) is None else repr(self.values[key])
         return CheckpointError(f"{self.source}: {key} must be {expected}, but is {found}")
+
+
+def read_file(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        link = f" (it is a link to {path.readlink()})" if os.path.islink(path) else ""
+        raise CheckpointError(f"cannot read {path}: {error.strerror}{link}") from error
+
+
+def warn(message: str) -> None:
+    """Say that a checkpoint loads, but perhaps not as its owner meant."""
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def _without_rival_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A key that was pasted in above its old line would otherwise lose to it in silence."""
+    values = dict(pairs)
+    if len(values) < len(pairs):
+        for key, value in pairs:
+            if value is not values[key] and value != values[key]:
+                raise ValueError(f"it has the key {key!r} twice, with different values")
+    return values

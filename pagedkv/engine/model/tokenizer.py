@@ -1,20 +1,28 @@
 """Load tokenizers. This is the only reason to import transformers, which takes seconds."""
 
+import inspect
+import json
 import os
+import tempfile
+from pathlib import Path
 from typing import Any
 
 from pagedkv.engine.model import toy
-from pagedkv.engine.model.checkpoint import VOCABULARIES, Checkpoint, describe
+from pagedkv.engine.model.checkpoint import (
+    CHAT_TEMPLATE,
+    CONFIG,
+    NAMED_TEMPLATES,
+    SENTENCEPIECE,
+    TEKKEN,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    TOKENIZER_SETTINGS,
+    VOCABULARIES,
+    Checkpoint,
+    describe,
+)
+from pagedkv.engine.model.settings import Settings, read_file, warn
 from pagedkv.errors import CheckpointError, InvalidArgumentError
-
-# Classes in tokenizer_config.json that need no AutoTokenizer, which takes seconds more to import.
-_PLAIN_CLASSES = {
-    "": "PreTrainedTokenizerFast",
-    "PreTrainedTokenizer": "PreTrainedTokenizerFast",
-    "TokenizersBackend": "PreTrainedTokenizerFast",
-    "GPT2Tokenizer": "GPT2Tokenizer",
-    "Qwen2Tokenizer": "Qwen2Tokenizer",
-}
 
 
 def resolve_tokenizer(tokenizer: Any) -> Any:
@@ -29,24 +37,116 @@ def resolve_tokenizer(tokenizer: Any) -> Any:
     if tokenizer == toy.NAME:
         return toy.make_tokenizer()
     checkpoint = Checkpoint(os.fspath(tokenizer), revision=None, argument="tokenizer")
-    if not checkpoint.has_tokenizer():
+    loaded = read_tokenizer(checkpoint)
+    if loaded is None:
         raise CheckpointError(f"the tokenizer {tokenizer!r} has none of {', '.join(VOCABULARIES)}")
-    return read_tokenizer(checkpoint)
+    return loaded
 
 
 def read_tokenizer(checkpoint: Checkpoint) -> Any:
+    """The checkpoint's tokenizer, or `None` if it has no vocabulary.
+
+    transformers is given a copy of the files in plain UTF-8. On its own it would take a byte-order
+    mark for text and a broken link for no file, and would not say which file is damaged.
+    """
+    vocabulary = checkpoint.vocabulary_files()
+    if not vocabulary:
+        return None
+    names = [*vocabulary, *filter(checkpoint.has, (*TOKENIZER_SETTINGS, CHAT_TEMPLATE, CONFIG))]
+    for path in checkpoint.folder.glob(NAMED_TEMPLATES):
+        names.append(str(path.relative_to(checkpoint.folder)))
+    settings = checkpoint.optional_settings(TOKENIZER_CONFIG)
+    with tempfile.TemporaryDirectory() as copy:
+        for name in names:
+            target = Path(copy, name)
+            target.parent.mkdir(exist_ok=True)
+            target.write_bytes(_plain_content(checkpoint.folder / name))
+        try:
+            tokenizer = _load(Path(copy), settings)
+        except Exception as error:  # tokenizers reports a damaged file as a bare Exception
+            raise CheckpointError(
+                f"the tokenizer in {checkpoint.folder} cannot be loaded from {', '.join(names)}: "
+                f"{describe(error)}"
+            ) from error
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise CheckpointError(
+            f"{checkpoint.folder} needs a {TOKENIZER} for its {type(tokenizer).__name__}"
+        )
+    tokenizer.name_or_path = checkpoint.name
+    # Training leaves these in tokenizer.json, but a prompt is neither cut nor padded.
+    tokenizer.backend_tokenizer.no_truncation()
+    tokenizer.backend_tokenizer.no_padding()
+    _check_agreement(tokenizer, settings, vocabulary[0])
+    return tokenizer
+
+
+def _plain_content(path: Path) -> bytes:
+    if path.suffix == ".json":
+        return json.dumps(Settings.read(path).values).encode()
+    if path.name == SENTENCEPIECE:
+        return read_file(path)
+    try:
+        return read_file(path).decode("utf-8-sig").encode()
+    except UnicodeDecodeError as error:
+        raise CheckpointError(f"{path} is not UTF-8 text: {error}") from error
+
+
+def _load(folder: Path, settings: Settings) -> Any:
     import transformers
 
-    class_name = checkpoint.tokenizer_class().removesuffix("Fast")
-    try:
-        if class_name in _PLAIN_CLASSES and (checkpoint.folder / "tokenizer.json").exists():
-            tokenizer_class = getattr(transformers, _PLAIN_CLASSES[class_name])
-            return tokenizer_class.from_pretrained(checkpoint.folder)
-        # By name, since AutoTokenizer knows which hub models name the wrong class.
-        return transformers.AutoTokenizer.from_pretrained(
-            checkpoint.name, revision=checkpoint.commit, trust_remote_code=False
-        )
-    except Exception as error:  # tokenizers reports a damaged file as a bare Exception
-        raise CheckpointError(
-            f"the tokenizer in {checkpoint.folder} cannot be loaded: {describe(error)}"
-        ) from error
+    if (folder / TOKENIZER).exists():
+        # Not the class that the checkpoint names, which would keep only the vocabulary and bring
+        # its own normaliser, pre-tokenizer and decoder.
+        tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+        _name_default_tokens(tokenizer, settings)
+        return tokenizer
+    if (folder / TEKKEN).exists():
+        from transformers.integrations.mistral import convert_tekken_tokenizer
+
+        tokenizer = convert_tekken_tokenizer(str(folder / TEKKEN))
+        tokenizer.add_bos_token = settings.flag("add_bos_token", True)
+        if not (folder / CHAT_TEMPLATE).exists():
+            tokenizer.chat_template = settings.get("chat_template", tokenizer.chat_template)
+        return tokenizer
+    return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+
+def _name_default_tokens(tokenizer: Any, settings: Settings) -> None:
+    """A checkpoint may leave it to its class to say which tokens are BOS, EOS and so on."""
+    import transformers
+
+    class_name = str(settings.get("tokenizer_class", "")).removesuffix("Fast")
+    named_class = getattr(transformers, class_name, None)
+    if not class_name.endswith("Tokenizer") or named_class is None:
+        return
+    for name, parameter in inspect.signature(named_class.__init__).parameters.items():
+        token = parameter.default
+        if (
+            name in tokenizer.SPECIAL_TOKENS_ATTRIBUTES
+            and name not in settings.values
+            and getattr(tokenizer, name) is None
+            and isinstance(token, str)
+            and tokenizer.backend_tokenizer.token_to_id(token) is not None
+        ):
+            tokenizer.add_special_tokens({name: token})
+
+
+def _check_agreement(tokenizer: Any, settings: Settings, vocabulary: str) -> None:
+    """Find edits of tokenizer_config.json that the vocabulary's own file overrules."""
+    backend = tokenizer.backend_tokenizer
+    added = settings.section("added_tokens_decoder")
+    for token_id in added.values:
+        token = added.section(token_id).get("content", "")
+        if backend.token_to_id(token) != int(token_id):
+            raise CheckpointError(
+                f"{added.source} gives {token!r} the id {token_id}, but {vocabulary} does not"
+            )
+    around_a_word = backend.encode("a")
+    is_added = around_a_word.special_tokens_mask or [0]
+    for key, happens in (("add_bos_token", is_added[0]), ("add_eos_token", is_added[-1])):
+        token = getattr(tokenizer, key.removeprefix("add_"))
+        if token is not None and settings.flag(key, bool(happens)) != happens:
+            warn(
+                f"{settings.source}: {key} is ignored, since {vocabulary} decides and "
+                f"{'adds' if happens else 'does not add'} {token!r}"
+            )

@@ -2,7 +2,9 @@
 
 import pytest
 import torch
+from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer
 
 from pagedkv.engine.layers import ops
 from pagedkv.engine.model import load_model
@@ -151,7 +153,9 @@ def test_smollm2_from_the_hub():
     loaded = load_model(name, device="cpu")
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     text = "In  1969, <|im_end|>déjà vu 🙂\n\n  12345"
-    assert loaded.tokenizer.encode(text) == tokenizer.encode(text)
+    own = Tokenizer.from_file(hf_hub_download(name, "tokenizer.json"))
+    assert loaded.tokenizer.encode(text) == own.encode(text).ids
+    assert loaded.tokenizer.encode("Steps:\n\n1. Go") == [21831, 42, 1116, 33, 30, 2351]
     assert loaded.tokenizer.chat_template == tokenizer.chat_template
     assert loaded.eos_token_ids == (2,)
     reference = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)

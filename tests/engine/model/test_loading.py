@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from pagedkv.engine.model import load_model
+from pagedkv.engine.model import load_model, read_sampling_defaults
 from pagedkv.errors import CheckpointError, InvalidArgumentError
 from tests.engine.model.dense import dense_logits
 
@@ -88,6 +88,25 @@ def test_every_eos_id_counts(write_config):
     (folder / "generation_config.json").write_text('{"eos_token_id": [8, 9]}')
     loaded = load_model(folder, tokenizer="toy", load_format="dummy")
     assert loaded.eos_token_ids == (7, 8, 9, 256)
+
+
+def test_sampling_defaults(write_config, toy):
+    folder = write_config()
+    assert read_sampling_defaults(toy) == {}
+    assert read_sampling_defaults(load_model(folder, load_format="dummy")) == {}
+    expected = {"temperature": 0.6, "top_k": 20, "min_p": 0, "max_new_tokens": 64}
+    others = {"top_p": None, "do_sample": True, "pad_token_id": 0}
+    (folder / "generation_config.json").write_text(json.dumps(expected | others))
+    assert read_sampling_defaults(load_model(folder, load_format="dummy")) == expected
+
+
+@pytest.mark.parametrize(("key", "value"), [("top_p", 95), ("temperature", "1"), ("top_k", 0.5)])
+def test_a_bad_sampling_default_is_refused_only_when_it_is_wanted(write_config, key, value):
+    folder = write_config()
+    (folder / "generation_config.json").write_text(json.dumps({key: value}))
+    loaded = load_model(folder, load_format="dummy")
+    with pytest.raises(CheckpointError, match=f"generation_config.json: {key}"):
+        read_sampling_defaults(loaded)
 
 
 def test_auto_dtype(write_config, device):
@@ -171,7 +190,7 @@ def test_damaged_file(save_checkpoint, toy, tmp_path, pattern, damage):
         path.unlink()
     else:
         path.write_bytes(path.read_bytes()[:-9])
-    with pytest.raises(CheckpointError, match="tokenizer" if "token" in pattern else path.name):
+    with pytest.raises(CheckpointError, match=path.name):
         load_model(tmp_path)
 
 
