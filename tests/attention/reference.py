@@ -9,7 +9,10 @@ import torch
 from pagedkv.attention import DecodePlan
 
 FP8 = torch.float8_e4m3fn
-TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2.5e-2}
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2.5e-2}  # of an element
+# Of a vector, relative to its length. Rounding the weights and the result gives up to half of this.
+VECTOR_TOLERANCE = {torch.float32: 2e-5, torch.float16: 1.5e-3, torch.bfloat16: 1e-2}
+LSE_TOLERANCE = 2e-3  # in 16 bits too, scores are summed in float32
 
 
 def attention(q, k, v, *, causal=True, query_offset=None, scale=None, window=None, soft_cap=None):
@@ -28,11 +31,24 @@ def attention(q, k, v, *, causal=True, query_offset=None, scale=None, window=Non
 
 
 def assert_close(result, expected, dtype=None):
-    """Compare (out, lse) pairs. NaN never passes, and -inf must match exactly."""
-    tolerance = TOLERANCE[dtype or result[0].dtype]
-    assert result[1].dtype == torch.float32
-    for ours, exact in zip(result, expected, strict=True):
-        torch.testing.assert_close(ours.double(), exact, atol=tolerance, rtol=tolerance)
+    """Compare (out, lse) pairs. NaN never passes; zero vectors and -inf must match exactly.
+
+    The output of a long row is small, so a bound on its elements alone would let lost keys pass.
+    """
+    (out, lse), (exact, exact_lse) = result, expected
+    dtype = dtype or out.dtype
+    out, exact = out.double(), exact.double()
+    torch.testing.assert_close(out, exact, atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype])
+    errors = ((out - exact).norm(dim=-1) / exact.norm(dim=-1)).nan_to_num(0, math.inf)
+    assert (errors <= VECTOR_TOLERANCE[dtype]).all(), f"a vector is off by {errors.max():.3g}"
+    assert_lse_close(lse, exact_lse, dtype)
+
+
+def assert_lse_close(lse, exact, dtype):
+    assert lse.dtype == torch.float32
+    bound = TOLERANCE[dtype] if dtype == torch.float32 else LSE_TOLERANCE
+    rtol = bound if dtype == torch.float32 else 0
+    torch.testing.assert_close(lse.double(), exact.double(), atol=bound, rtol=rtol)
 
 
 @dataclasses.dataclass

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from tests.attention.reference import TOLERANCE
+from tests.attention.reference import assert_close
 
 
 def attention(q, k, v, softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0.0):
@@ -64,9 +64,6 @@ def angles(like, positions, pairs):
 
 def assert_same(result, expected):
     out, lse = result[:2]
-    assert lse.dtype == torch.float32
     assert out.is_contiguous()
     assert lse.is_contiguous()
-    tolerance = TOLERANCE[out.dtype]
-    for ours, theirs in zip((out, lse), expected, strict=True):
-        torch.testing.assert_close(ours.double(), theirs.double(), atol=tolerance, rtol=tolerance)
+    assert_close((out, lse), expected)

@@ -9,6 +9,7 @@ import torch
 
 from pagedkv.attention.hopper import prefill
 from tests.attention.hopper.calls import LONG_CONTEXTS, RAGGED, UNTOUCHED, dense_call, paged_call
+from tests.attention.reference import assert_close
 
 
 def attend(call, q, k, v):
@@ -40,7 +41,7 @@ def assert_right(call, min_queries=1):
             out[queries], lse[queries] = attend(call, call.q[queries], k, v)
     tolerance = 2 * torch.finfo(call.q.dtype).eps
     torch.testing.assert_close(call.out.double(), out, atol=tolerance, rtol=tolerance)
-    torch.testing.assert_close(call.lse.double(), lse, atol=2e-3, rtol=0)
+    assert_close((call.out, call.lse), (out, lse))
 
 
 def check(call, min_queries=1):

@@ -3,7 +3,7 @@
 import torch
 
 from pagedkv.attention import sampled_decode
-from tests.attention.reference import TOLERANCE
+from tests.attention.reference import assert_lse_close
 
 
 def seeds_for(batch):
@@ -29,5 +29,4 @@ def assert_draws_like_torch(result, batch, method, num_samples=64, **options):
     exact, exact_lse = batch.expected(**options)
     assert (out - twin).norm() <= 0.5 * (twin - exact).norm()
     assert not out[batch.seq_lens == 0].any()
-    tolerance = TOLERANCE[out.dtype]
-    torch.testing.assert_close(lse.double(), exact_lse, atol=tolerance, rtol=tolerance)
+    assert_lse_close(lse, exact_lse, out.dtype)
