@@ -2,14 +2,16 @@
 
 import itertools
 import math
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
 
 from tqdm.auto import tqdm
 
+from pagedkv.engine.chat.template import template_options
 from pagedkv.engine.llm_engine import EngineStats, LLMEngine, refuse_keywords
 from pagedkv.engine.outputs import RequestOutput
-from pagedkv.engine.prompts import PromptType, as_batch, template_options
+from pagedkv.engine.prompts import PromptType, as_batch
 from pagedkv.engine.request import Request
 from pagedkv.engine.sampling import RequestOutputKind, SamplingParams
 from pagedkv.errors import InvalidArgumentError
@@ -63,7 +65,7 @@ class LLM:
         sampling_params: ParamsType = None,
         *,
         use_tqdm: bool = True,
-        chat_template: str | None = None,
+        chat_template: str | os.PathLike[str] | None = None,
         add_generation_prompt: bool | None = None,
         continue_final_message: bool | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,

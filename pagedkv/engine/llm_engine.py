@@ -17,6 +17,7 @@ from typing import Any, NoReturn, cast
 import torch
 
 from pagedkv.cache import BlockTableManager
+from pagedkv.engine.chat.reader import ChatReader
 from pagedkv.engine.model import load_model
 from pagedkv.engine.options import EngineOptions, Limits
 from pagedkv.engine.outputs import RequestOutput, RequestState
@@ -76,6 +77,12 @@ class LLMEngine:
         self._prompts = PromptReader(
             loaded.tokenizer, vocab_size=self._vocab_size, max_model_len=limits.max_model_len
         )
+        self._chats = ChatReader(
+            loaded.tokenizer,
+            self._prompts,
+            chat_template=settings.chat_template,
+            allow_special_tokens=settings.allow_special_tokens_in_messages,
+        )
 
         runner = Runner(loaded, limits, AttentionPolicy(loaded, limits, settings))
         used_bytes = max(0, allocated_bytes() - others_bytes)
@@ -117,8 +124,8 @@ class LLMEngine:
         *,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> dict[str, Any]:
-        """The prompt that asks for the next message of a conversation."""
-        return self._prompts.from_chat(messages, chat_template_kwargs)
+        """The prompt that asks for the next message of a conversation in OpenAI's format."""
+        return self._chats.read(messages, chat_template_kwargs)
 
     def add_request(
         self,

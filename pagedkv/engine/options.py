@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import numbers
+import os
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -63,6 +64,8 @@ class EngineOptions:
     async_scheduling: bool | None = None
     max_logprobs: int = 20
     seed: int = 0
+    chat_template: str | os.PathLike[str] | None = None
+    allow_special_tokens_in_messages: bool = False
 
     @classmethod
     def parse(cls, given: dict[str, Any]) -> "EngineOptions":
@@ -89,6 +92,7 @@ class EngineOptions:
             "share_prefixes",
             "enforce_eager",
             "async_scheduling",
+            "allow_special_tokens_in_messages",
         ):
             if not isinstance(getattr(self, name), bool | None):
                 raise InvalidArgumentError(f"{name} must be a bool, not {getattr(self, name)!r}")

@@ -1,25 +1,21 @@
 """The forms that a prompt may take, and their checks."""
 
 import array
-import reprlib
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from pagedkv.engine.chat.messages import join_text_parts as join_text_parts
+from pagedkv.engine.chat.messages import kind_of
 from pagedkv.engine.options import is_integer
 from pagedkv.errors import ContextLengthError, InvalidArgumentError
 
 PromptType = str | Sequence[int] | Mapping[str, Any]
 
 _KEYS = ("prompt", "prompt_token_ids", "cache_salt")
-_TEMPLATE_OPTIONS: dict[str, tuple[Any, str]] = {
-    "chat_template": (str, "text"),
-    "add_generation_prompt": (bool, "True or False"),
-    "continue_final_message": (bool, "True or False"),
-    "tools": (list | tuple, "a list"),
-}
 CHARACTERS_PER_TOKEN = 16  # far more than in ordinary text, which is thus tokenised only once
 CUT_WORD_TOKENS = 1024  # half a word can have more tokens than all of it, but never so many
 
@@ -39,46 +35,40 @@ class PromptReader:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._max_model_len = max_model_len
+        self._endings = {} if tokenizer is None else _special_tokens(tokenizer)
 
     def read(self, prompt: PromptType) -> Prompt:
         text, token_ids, salt = _unpack(prompt)
         if token_ids is None:
-            token_ids = self._encode(text)
+            token_ids = self.encode(text)
+            if token_ids:
+                self._warn_of_an_ending(text, token_ids[-1])
         return Prompt(text, self._check_token_ids(token_ids), salt)
 
-    def from_chat(self, messages: Any, chat_template_kwargs: Any) -> dict[str, Any]:
-        """Render a conversation with the tokenizer's chat template."""
-        messages = _checked_messages(messages)
-        options = template_options(chat_template_kwargs)
-        if self._tokenizer is None or not (
-            self._tokenizer.chat_template or options.get("chat_template")
-        ):
-            raise InvalidArgumentError("messages need a chat template, and this model has none")
-        options.setdefault("add_generation_prompt", not options.get("continue_final_message"))
-        try:
-            text = self._tokenizer.apply_chat_template(messages, tokenize=False, **options)
-        except Exception as error:  # a template is a program, and may raise anything
-            raise InvalidArgumentError(
-                f"the chat template refused the messages: {error}"
-            ) from error
-        # A template writes BOS itself where the model wants one.
-        return {"prompt": text, "prompt_token_ids": self._encode(text, add_special_tokens=False)}
+    def encode(self, text: Any, *, add_special_tokens: bool = True) -> list[int]:
+        self.check_text(text)
+        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
-    def _encode(self, text: Any, *, add_special_tokens: bool = True) -> list[int]:
+    def check_text(self, text: str) -> None:
+        """Refuse what cannot be tokenised, or is not worth it."""
         if self._tokenizer is None:
             raise InvalidArgumentError(
                 "prompt is text, but the engine has no tokenizer: pass tokenizer=, or token ids"
             )
         if not text:  # some tokenizers would turn it into a lone BOS
             raise InvalidArgumentError("prompt is empty")
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InvalidArgumentError(
-                f"prompt has a lone surrogate at character {error.start}"
-            ) from None
+        check_encodable(text)
         self._refuse_if_far_too_long(text)
-        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+
+    def _warn_of_an_ending(self, text: Any, last_token_id: int) -> None:
+        """A tokenizer that was saved for training ends every text, so the model starts anew."""
+        token = self._endings.get(last_token_id)
+        if token is not None and not text.rstrip().endswith(token):
+            warnings.warn(
+                f"the tokenizer appends {token!r} (EOS) to each text prompt, so the model sees a "
+                "finished text: save the tokenizer with add_eos_token=False, or pass token ids",
+                stacklevel=1,
+            )
 
     def _refuse_if_far_too_long(self, text: str) -> None:
         """Judge by a beginning, since tokenising takes about a second and 200 MB for each MB."""
@@ -97,7 +87,7 @@ class PromptReader:
             token_ids = token_ids.tolist()
         if not isinstance(token_ids, Sequence | array.array) or isinstance(token_ids, str | bytes):
             raise InvalidArgumentError(
-                f"prompt must be text, a list of token ids or a dict, not {_kind(token_ids)}"
+                f"prompt must be text, a list of token ids or a dict, not {kind_of(token_ids)}"
             )
         if not token_ids:
             raise InvalidArgumentError("prompt is empty")
@@ -111,7 +101,7 @@ class PromptReader:
             return list(token_ids)
         for position, token in enumerate(token_ids):
             if not is_integer(token) or not 0 <= token < self._vocab_size:
-                shown = token if is_integer(token) else _kind(token)
+                shown = token if is_integer(token) else kind_of(token)
                 raise InvalidArgumentError(
                     f"prompt token ids must be integers from 0 to {self._vocab_size - 1:,}, "
                     f"but position {position} holds {shown}"
@@ -127,37 +117,27 @@ def as_batch(prompts: Any) -> list[PromptType]:
         return [prompts]
     if isinstance(prompts, bytes) or not hasattr(prompts, "__iter__"):
         raise InvalidArgumentError(
-            f"prompts must be a prompt or a list of prompts, not {_kind(prompts)}"
+            f"prompts must be a prompt or a list of prompts, not {kind_of(prompts)}"
         )
     prompts = list(prompts)
     return [prompts] if prompts and is_integer(prompts[0]) else prompts
 
 
-def template_options(chat_template_kwargs: Any, **named: Any) -> dict[str, Any]:
-    """The keywords for `apply_chat_template`. Those of `named` that are given come first."""
-    if not isinstance(chat_template_kwargs, Mapping | None):
+def check_encodable(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
         raise InvalidArgumentError(
-            f"chat_template_kwargs must be a dict, not {_kind(chat_template_kwargs)}"
-        )
-    given = {name: value for name, value in named.items() if value is not None}
-    for name, value in given.items():
-        kind, expected = _TEMPLATE_OPTIONS[name]
-        if not isinstance(value, kind):
-            raise InvalidArgumentError(f"{name} must be {expected}, not {_kind(value)}")
-    return {**(chat_template_kwargs or {}), **given}
+            f"prompt has a lone surrogate at character {error.start}"
+        ) from None
 
 
-def join_text_parts(content: Any) -> Any:
-    """A message's content as text, if it comes as OpenAI's list of parts."""
-    if not isinstance(content, list | tuple):
-        return content
-    for part in content:
-        if isinstance(part, Mapping) and part.get("type", "text") != "text":
-            shown = reprlib.repr(part["type"])
-            raise InvalidArgumentError(f"a part of type {shown} is not supported")
-        if not isinstance(part, Mapping) or not isinstance(part.get("text"), str):
-            raise InvalidArgumentError('each part must be {"type": "text", "text": "..."}')
-    return "\n".join(part["text"] for part in content)
+def _special_tokens(tokenizer: Any) -> dict[int, str]:
+    """Those that no text gives unless it spells them."""
+    token_ids = [each for each in tokenizer.all_special_ids if each != tokenizer.unk_token_id]
+    if tokenizer.eos_token_id is not None:  # GPT-2 has one token for both
+        token_ids.append(tokenizer.eos_token_id)
+    return dict(zip(token_ids, tokenizer.convert_ids_to_tokens(token_ids), strict=True))
 
 
 def _unpack(prompt: Any) -> tuple[str | None, Any, str | bytes | None]:
@@ -173,31 +153,7 @@ def _unpack(prompt: Any) -> tuple[str | None, Any, str | bytes | None]:
     if text is None and token_ids is None:
         raise InvalidArgumentError("a prompt dict needs 'prompt' or 'prompt_token_ids'")
     if not isinstance(text, str | None):
-        raise InvalidArgumentError(f"'prompt' must be text, not {_kind(text)}")
+        raise InvalidArgumentError(f"'prompt' must be text, not {kind_of(text)}")
     if not isinstance(salt, str | bytes | None):
-        raise InvalidArgumentError(f"cache_salt must be text or bytes, not {_kind(salt)}")
+        raise InvalidArgumentError(f"cache_salt must be text or bytes, not {kind_of(salt)}")
     return text, token_ids, salt
-
-
-def _checked_messages(messages: Any) -> list[Mapping[str, Any]]:
-    if not isinstance(messages, list | tuple) or not messages:
-        raise InvalidArgumentError("messages must be a list of one or more dicts")
-    return [_checked_message(each, f"messages[{index}]") for index, each in enumerate(messages)]
-
-
-def _checked_message(message: Any, name: str) -> Mapping[str, Any]:
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise InvalidArgumentError(f"{name} must be a dict with a 'role' as text")
-    try:
-        content = join_text_parts(message.get("content"))
-    except InvalidArgumentError as error:
-        raise InvalidArgumentError(f"the 'content' of {name}: {error}") from None
-    if content is None and message.get("tool_calls"):
-        return message
-    if not isinstance(content, str):
-        raise InvalidArgumentError(f"the 'content' of {name} must be text, not {_kind(content)}")
-    return {**message, "content": content}
-
-
-def _kind(value: object) -> str:
-    return f"a value of type {type(value).__name__}"

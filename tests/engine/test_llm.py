@@ -19,6 +19,7 @@ from tests.engine.model.dense import dense_logits
 GREEDY = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True)
 SMALL = {"block_size": 4, "num_blocks": 16, "max_num_seqs": 4, "max_num_batched_tokens": 8}
 HELLO = [{"role": "user", "content": "Hi"}]
+WITH_TOOLS = "{{ tools[0].name }} {{ messages[0].content }}"
 
 
 def make(model="toy", **options):
@@ -340,7 +341,7 @@ def test_a_chat_template_that_writes_bos_gives_one_bos():
     [
         ("Hi", {"add_generation_prompt": False}, "user: Hi\n"),
         ("Hi", {"continue_final_message": True}, "user: Hi"),
-        ("Hi", {"chat_template": "{{ tools[0].name }}", "tools": [{"name": "add"}]}, "add"),
+        ("Hi", {"chat_template": WITH_TOOLS, "tools": [{"name": "add"}]}, "add Hi"),
         ([{"type": "text", "text": text} for text in "ab"], {}, "user: a\nb\nassistant: "),
     ],
 )

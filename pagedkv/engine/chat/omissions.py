@@ -1,0 +1,83 @@
+"""Find the parts of a conversation that a template leaves out. It never says so itself."""
+
+import re
+import reprlib
+import secrets
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from pagedkv.engine.chat.messages import Message, function_of
+from pagedkv.errors import InvalidArgumentError
+
+Render = Callable[[list[Message], dict[str, Any]], str]
+
+_CHECKED_BY_TAGS = {"role", "content", "tool_calls"}
+_LINKS = {"tool_call_id"}  # most templates pair a call with its result by their order
+_ESSENTIAL_FIELDS = {"audio", "function_call", "images"}
+
+
+class Omission(NamedTuple):
+    what: str
+    is_essential: bool  # and not a detail that templates leave out on purpose, such as a name
+
+
+def find_omissions(
+    render: Render, messages: list[Message], options: dict[str, Any], text: str
+) -> Iterator[Omission]:
+    """`text` is what `render` gives for these messages and options."""
+    yield from _lost_tags(render, messages, options)
+    for name in ("tools", "documents"):
+        if options.get(name) and _gives(text, render, messages, _without(options, name)):
+            yield Omission(f"the {name}", True)
+    fields = {(each["role"], key): None for each in messages for key in each if each[key] != ""}
+    for role, key in fields:
+        if key not in _CHECKED_BY_TAGS and key not in _LINKS:
+            fewer = [_without(each, key) if each["role"] == role else each for each in messages]
+            if _gives(text, render, fewer, options):
+                what = f"the {reprlib.repr(key)} of messages with the role {reprlib.repr(role)}"
+                yield Omission(what, key in _ESSENTIAL_FIELDS)
+
+
+def _lost_tags(render: Render, messages: list[Message], options: dict[str, Any]) -> list[Omission]:
+    """Searching for a message's own text would prove nothing: "a" is in "assistant" too."""
+    secret = f"{secrets.randbits(64)}0"
+    expected: list[Omission] = []
+
+    def tag(text: str, omission: Omission) -> str:
+        expected.append(omission)
+        return f"{text}{secret}{len(expected) - 1}_"
+
+    tagged = []
+    for index, message in enumerate(messages):
+        role, message = reprlib.repr(message["role"]), dict(message)
+        if message["content"].strip() and "tool_calls" in message:
+            omission = Omission("the text that comes with tool calls", False)
+            message["content"] = tag(message["content"], omission)
+        elif message["content"].strip():
+            omission = Omission(f"messages[{index}], whose role is {role}", True)
+            message["content"] = tag(message["content"], omission)
+        if "tool_calls" in message:
+            omission = Omission(f"the 'tool_calls' of messages[{index}]", True)
+            message["tool_calls"] = [
+                _renamed(call, tag(function_of(call)["name"], omission))
+                for call in message["tool_calls"]
+            ]
+        tagged.append(message)
+    found = set(map(int, re.findall(secret + "([0-9]+)_", render(tagged, options))))
+    return [omission for index, omission in enumerate(expected) if index not in found]
+
+
+def _renamed(call: dict[str, Any], name: str) -> dict[str, Any]:
+    function = function_of(call) | {"name": name}
+    return call | {"function": function} if "function" in call else function
+
+
+def _gives(text: str, render: Render, messages: list[Message], options: dict[str, Any]) -> bool:
+    try:
+        return render(messages, options) == text
+    except InvalidArgumentError:  # the template needs what was taken away
+        return False
+
+
+def _without(fields: dict[str, Any], name: str) -> dict[str, Any]:
+    return {key: value for key, value in fields.items() if key != name}

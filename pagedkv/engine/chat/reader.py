@@ -1,0 +1,144 @@
+"""Render a conversation with its template, see that all of it is there, and tokenise it."""
+
+import functools
+import warnings
+from typing import Any
+
+from pagedkv.engine.chat.escaping import Escaper, Masks
+from pagedkv.engine.chat.messages import Message, function_of, parse_arguments, read_messages
+from pagedkv.engine.chat.omissions import Render, find_omissions
+from pagedkv.engine.chat.template import read_template, template_options
+from pagedkv.engine.prompts import PromptReader
+from pagedkv.errors import InvalidArgumentError
+
+_MISTRAL_OPTIONS = {"add_generation_prompt", "continue_final_message", "tools", "reasoning_effort"}
+
+
+class ChatReader:
+    """Turns conversations into prompts. Any thread may call it."""
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        prompts: PromptReader,
+        *,
+        chat_template: Any = None,
+        allow_special_tokens: bool = False,
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._prompts = prompts
+        self._allow_special_tokens = allow_special_tokens
+        self._escaper = functools.lru_cache(maxsize=8)(functools.partial(Escaper, tokenizer))
+        # mistral-common puts tokens together itself, and never reads a control token from text.
+        self._is_mistral = tokenizer is not None and not hasattr(tokenizer, "backend_tokenizer")
+        self._template = None if chat_template is None else self._read_template(chat_template)
+
+    def read(self, messages: Any, chat_template_kwargs: Any) -> dict[str, Any]:
+        messages = read_messages(messages)
+        options = template_options(chat_template_kwargs)
+        options.setdefault("add_generation_prompt", not options.get("continue_final_message"))
+        given = options.pop("chat_template", None)
+        template = self._template if given is None else self._read_template(given)
+        if self._is_mistral:
+            text, token_ids = self._read_with_mistral(messages, options)
+        else:
+            options["chat_template"] = template or self._models_template(options)
+            text, token_ids = self._read_with_template(messages, options, given is not None)
+        return {"prompt": text, "prompt_token_ids": token_ids}
+
+    def _read_template(self, given: Any) -> str:
+        if self._tokenizer is None:
+            raise InvalidArgumentError("chat_template needs a tokenizer, and this model has none")
+        if self._is_mistral:
+            raise InvalidArgumentError("chat_template is not supported with mistral-common")
+        return read_template(given, self._tokenizer.chat_template)
+
+    def _models_template(self, options: dict[str, Any]) -> str:
+        if self._tokenizer is None or not self._tokenizer.chat_template:
+            raise InvalidArgumentError("messages need a chat template, and this model has none")
+        try:
+            return self._tokenizer.get_chat_template(tools=options.get("tools"))
+        except ValueError as error:  # it has several, and none is the default
+            raise InvalidArgumentError(f"messages need a chat template: {error}") from None
+
+    def _read_with_template(
+        self, messages: list[Message], options: dict[str, Any], is_callers_template: bool
+    ) -> tuple[str, list[int]]:
+        masks, escaper = Masks(), self._escaper(options["chat_template"])
+        if not self._allow_special_tokens:
+            messages = [escaper.mask_message(message, masks) for message in messages]
+            if "documents" in options:
+                options["documents"] = escaper.mask(options["documents"], masks)
+        self._suit_arguments(messages, options)
+        rendered = self._render(messages, options)
+        _report_omissions(self._render, messages, options, rendered, is_callers_template)
+        if not masks:  # a template writes BOS itself where the model wants one
+            return rendered, self._prompts.encode(rendered, add_special_tokens=False)
+        text = masks.restore(rendered)
+        self._prompts.check_text(text)
+        return text, escaper.encode(rendered, masks)
+
+    def _read_with_mistral(
+        self, messages: list[Message], options: dict[str, Any]
+    ) -> tuple[str, list[int]]:
+        for name in sorted(options.keys() - _MISTRAL_OPTIONS, key=str):
+            raise InvalidArgumentError(
+                f"{name!r} in chat_template_kwargs is not supported with mistral-common"
+            )
+
+        def encode(messages: list[Message], options: dict[str, Any]) -> list[int]:
+            return self._apply(messages, options | {"tokenize": True, "return_dict": False})
+
+        def render(messages: list[Message], options: dict[str, Any]) -> str:
+            return self._tokenizer.decode(encode(messages, options))
+
+        self._prompts.check_text("\n".join(message["content"] for message in messages) + "\n")
+        token_ids = encode(messages, options)
+        text = self._tokenizer.decode(token_ids)
+        _report_omissions(render, messages, options, text, False)
+        return text, token_ids
+
+    def _suit_arguments(self, messages: list[Message], options: dict[str, Any]) -> None:
+        """Most templates want a call's arguments as an object, and would quote JSON text again."""
+        functions = [function_of(call) for each in messages for call in each.get("tool_calls", ())]
+        as_text = [each for each in functions if isinstance(each.get("arguments"), str)]
+        if not as_text:
+            return
+        given = [function["arguments"] for function in as_text]
+        sample = '{"takes": "text"}'
+        for function in as_text:
+            function["arguments"] = sample
+        try:
+            takes_text = sample in self._render(messages, options)
+        except InvalidArgumentError:
+            takes_text = False
+        for function, arguments in zip(as_text, given, strict=True):
+            function["arguments"] = arguments
+            if not takes_text:
+                parse_arguments(function)
+
+    def _render(self, messages: list[Message], options: dict[str, Any]) -> str:
+        return self._apply(messages, options | {"tokenize": False})
+
+    def _apply(self, messages: list[Message], options: dict[str, Any]) -> Any:
+        try:
+            return self._tokenizer.apply_chat_template(messages, **options)
+        except Exception as error:  # a template is a program, and may raise anything
+            raise InvalidArgumentError(
+                f"the chat template refused the messages: {error}"
+            ) from error
+
+
+def _report_omissions(
+    render: Render,
+    messages: list[Message],
+    options: dict[str, Any],
+    text: str,
+    is_callers_template: bool,
+) -> None:
+    """A caller who brings a template may well mean it to leave things out, and is only warned."""
+    for omission in find_omissions(render, messages, options, text):
+        complaint = f"the chat template leaves out {omission.what}"
+        if omission.is_essential and not is_callers_template:
+            raise InvalidArgumentError(complaint)
+        warnings.warn(complaint, stacklevel=1)
