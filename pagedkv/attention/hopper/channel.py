@@ -11,6 +11,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from pagedkv.attention.hopper.plan import Work
+from pagedkv.attention.hopper.renamed import barrier
 
 _FIELDS = gl.constexpr(len(Work._fields))
 
@@ -64,7 +65,7 @@ def release(channel: Channel, count: gl.tensor) -> None:
     the next copy can overtake its loads.
     """
     stage, _ = _place(channel, count)
-    gl.thread_barrier()  # one thread arrives, for all the reader's warps
+    barrier()  # one thread arrives, for all the reader's warps
     mbarrier.arrive(channel.empty.index(stage))
 
 
@@ -83,7 +84,7 @@ def send_work(channel: Channel, count: gl.tensor, work: Work) -> None:
     for field in gl.static_range(_FIELDS):
         cell = channel.buffers.index(stage * _FIELDS + field)
         cell.store(gl.full([1], work[field], gl.int32, layout))
-    gl.thread_barrier()
+    barrier()
     mbarrier.arrive(channel.full.index(stage))
 
 

@@ -23,6 +23,7 @@ from pagedkv.attention.hopper.plan import (
     find_record,
     key_tiles,
 )
+from pagedkv.attention.hopper.renamed import reinterpret, tma_load
 
 
 class Stream(NamedTuple):
@@ -139,10 +140,9 @@ def _copy_piece(
     SLAB: gl.constexpr = source.block_shape[3]
     PIECES: gl.constexpr = channel.buffers.shape[1] // (TOKENS * HEADS)
     SLABS: gl.constexpr = channel.buffers.shape[2] // SLAB
-    boxes = channel.buffers.index(stage)._reinterpret(
-        source.dtype, [SLABS * PIECES, 1, TOKENS, HEADS, SLAB], source.layout
-    )
+    BOXES: gl.constexpr = [SLABS * PIECES, 1, TOKENS, HEADS, SLAB]
+    boxes = reinterpret(channel.buffers.index(stage), source.dtype, BOXES, source.layout)
     for slab in gl.static_range(SLABS):
         box = boxes.index(slab * PIECES + piece)
         corner = [block, token, head, slab * SLAB]
-        tma.async_copy_global_to_shared(source, corner, channel.full.index(stage), box)
+        tma_load(source, corner, channel.full.index(stage), box)

@@ -74,7 +74,7 @@ def run(call: Call, *, min_queries: int) -> None:
 def _has_gluon() -> bool:
     import triton
 
-    return triton.__version__.startswith(_TRITON_SERIES) and not triton.knobs.runtime.interpret
+    return triton.__version__.startswith("3.") and not triton.knobs.runtime.interpret
 
 
 def _is_tileable(tensor: torch.Tensor) -> bool:

@@ -32,7 +32,7 @@ def serves(card: Hardware, shape: HeadShape) -> bool:
     """Whether the kernel is made for these heads on this card, with the installed Triton."""
     return (
         card.capability == 90
-        and triton.__version__.startswith(_TRITON_SERIES)
+        and triton.__version__.startswith("3.")
         and not triton.knobs.runtime.interpret
         and shape.num_kv_heads == 1
         and shape.head_dim == LATENT.value + ROPE.value

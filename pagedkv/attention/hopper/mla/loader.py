@@ -17,6 +17,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from pagedkv.attention.hopper.channel import Channel, reserve
 from pagedkv.attention.hopper.mla.common import first_item
 from pagedkv.attention.hopper.mla.shapes import KEYS, LATENT, PIECE, ROPE, SLAB
+from pagedkv.attention.hopper.renamed import reinterpret, tma_load
 from pagedkv.attention.kernels.schedule import NONE, Item, load_item
 
 _TILE_BYTES = gl.constexpr(2 * KEYS * (LATENT + ROPE))
@@ -83,7 +84,7 @@ def _copy_piece(
     """Start to copy some rows of a tile. It lies in slabs of columns, each a copy of its own."""
     PIECES: gl.constexpr = KEYS // PIECE
     SLABS: gl.constexpr = tile.shape[1] // SLAB
-    boxes = tile._reinterpret(cache.dtype, [SLABS * PIECES, 1, PIECE, SLAB], cache.layout)
+    boxes = reinterpret(tile, cache.dtype, [SLABS * PIECES, 1, PIECE, SLAB], cache.layout)
     for slab in gl.static_range(SLABS):
         corner = [place[0], place[1], FIRST_COLUMN + slab * SLAB]
-        tma.async_copy_global_to_shared(cache, corner, full, boxes.index(slab * PIECES + INDEX))
+        tma_load(cache, corner, full, boxes.index(slab * PIECES + INDEX))

@@ -13,6 +13,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from pagedkv.attention.hopper.channel import Channel, receive, reserve
 from pagedkv.attention.hopper.mla.common import Channels, Vectors, first_item, locate, own_heads
 from pagedkv.attention.hopper.mla.shapes import HEADS, KEYS, LATENT, PIECE, ROPE
+from pagedkv.attention.hopper.renamed import async_load, barrier
 from pagedkv.attention.kernels.schedule import NONE, Item, load_item
 from pagedkv.attention.kernels.softmax import LN_2, LOG2_E, LOWEST, MINUS_INF
 from pagedkv.attention.kernels.views import Results, View
@@ -68,12 +69,12 @@ def _fetch_queries(q: View, token: gl.tensor, queries: Vectors, NUM_HEADS: gl.co
     rows = locate(q, token, heads)[:, None]
     latent = gl.arange(0, LATENT, gl.SliceLayout(0, LAYOUT))[None, :]
     rope = gl.arange(LATENT, LATENT + ROPE, gl.SliceLayout(0, LAYOUT))[None, :]
-    async_copy.async_copy_global_to_shared(queries.latent, rows + latent, valid[:, None])
-    async_copy.async_copy_global_to_shared(queries.rope, rows + rope, valid[:, None])
+    async_load(queries.latent, rows + latent, valid[:, None])
+    async_load(queries.rope, rows + rope, valid[:, None])
     async_copy.commit_group()
     async_copy.wait_group(0)
     fence_async_shared()
-    gl.thread_barrier()
+    barrier()
 
 
 @gluon.jit
@@ -104,7 +105,7 @@ def _send(channel: Channel, count: gl.tensor, message: gl.tensor, FOR_MMA: gl.co
     channel.buffers.index(stage).store(message.to(channel.buffers.dtype))
     if FOR_MMA:
         fence_async_shared()
-    gl.thread_barrier()  # one thread arrives for all
+    barrier()  # one thread arrives for all
     mbarrier.arrive(channel.full.index(stage))
 
 
