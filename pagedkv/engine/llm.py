@@ -27,6 +27,7 @@ class LLM:
     def __init__(self, model: Any, **options: Any) -> None:
         self.llm_engine = LLMEngine(model, **options)
         self._ids = itertools.count()
+        self._abandoned: list[Request] = []  # until they are aborted, which Ctrl-C can cut short
 
     def generate(
         self,
@@ -39,6 +40,7 @@ class LLM:
     ) -> list[RequestOutput]:
         """One finished output for each prompt, in order. All are checked before any runs."""
         refuse_keywords("generate", unsupported)
+        self._abort_abandoned()
         if self.llm_engine.has_unfinished_requests():  # their outputs would be lost
             raise InvalidArgumentError("llm_engine has unfinished requests: finish or abort them")
         batch = as_batch(prompts)
@@ -56,7 +58,8 @@ class LLM:
                 self.llm_engine.submit(request)
             return self._run(requests, use_tqdm)
         except BaseException:
-            self.llm_engine.abort_request(request.request_id for request in requests)
+            self._abandoned = requests
+            self._abort_abandoned()
             raise
 
     def chat(
@@ -106,6 +109,10 @@ class LLM:
     def shutdown(self) -> None:
         """Give the device's memory back."""
         self.llm_engine.shutdown()
+
+    def _abort_abandoned(self) -> None:
+        self.llm_engine.abort_request(request.request_id for request in self._abandoned)
+        self._abandoned = []
 
     def _make_request(self, prompt: PromptType, params: Any, priority: int) -> Request:
         if isinstance(params, SamplingParams):

@@ -19,6 +19,7 @@ import torch
 from pagedkv.cache import BlockTableManager
 from pagedkv.engine.chat.reader import ChatReader
 from pagedkv.engine.model import load_model
+from pagedkv.engine.modes import loading_modes
 from pagedkv.engine.options import EngineOptions, Limits
 from pagedkv.engine.outputs import RequestOutput, RequestState
 from pagedkv.engine.policy import AttentionPolicy
@@ -55,6 +56,7 @@ class LLMEngine:
     change nothing, so that other threads can tokenise while a step runs.
     """
 
+    @loading_modes()
     def __init__(self, model: Any, **options: Any) -> None:
         settings = EngineOptions.parse(options)
         others_bytes = allocated_bytes()
@@ -107,6 +109,10 @@ class LLMEngine:
         self._requests: dict[str, Request] = {}  # until their last output is returned
         self._changed: dict[Request, None] = {}  # those that may have an output, in order
         self._committing: Step | None = None
+        # What `_recover` has still to do. A second Ctrl-C leaves the rest to the next call.
+        self._needs_recovery = False
+        self._unreturned: dict[Request, RequestOutput] = {}
+        self._unwanted: Sequence[Request] = ()
         self._fewest_free_blocks = num_blocks
 
     @property
@@ -158,6 +164,7 @@ class LLMEngine:
     def submit(self, request: Request) -> None:
         """The second half of `add_request`. Each request can be submitted once."""
         self._live_runner()
+        self._recover()
         if not isinstance(request, Request) or request.was_submitted:
             raise InvalidArgumentError("request must be a fresh result of make_request")
         if request.request_id in self._requests:
@@ -171,22 +178,30 @@ class LLMEngine:
             self._requests[request.request_id] = request
             self._scheduler.add(request, request.prompt.token_ids, **request.scheduler_options())
         except BaseException:
+            self._needs_recovery, self._unwanted = True, [request]
             self._recover()
-            self.abort_request(request.request_id)
             raise
 
     def abort_request(self, request_ids: str | Iterable[str]) -> None:
         """Drop requests at once, with no further output. Unknown ids are ignored."""
         is_many = isinstance(request_ids, Iterable) and not isinstance(request_ids, str)
         ids: Any = request_ids if is_many else [request_ids]
-        for request_id in [_check_request_id(request_id) for request_id in ids]:
-            if (request := self._requests.get(request_id)) is not None:
-                self._abort(request)
+        ids = [_check_request_id(request_id) for request_id in ids]
+        self._recover()
+        requests = [self._requests[each] for each in ids if each in self._requests]
+        try:
+            for request in requests:
+                self._drop(request)
+        except BaseException:  # Ctrl-C. Half dropped, a request would neither run nor end.
+            self._needs_recovery, self._unwanted = True, requests
+            self._recover()
+            raise
 
     def has_unfinished_requests(self) -> bool:
-        return bool(self._requests)
+        return self.get_num_unfinished_requests() > 0
 
     def get_num_unfinished_requests(self) -> int:
+        self._recover()
         return len(self._requests)
 
     def step(self) -> list[RequestOutput]:
@@ -196,6 +211,7 @@ class LLMEngine:
         token; any whose tokens were being recorded at that moment end with "abort".
         """
         runner = self._live_runner()
+        self._recover()
         taken: dict[Request, RequestOutput] = {}
         try:
             while len(self._in_flight) < self._max_in_flight:
@@ -209,15 +225,17 @@ class LLMEngine:
             self._take_outputs(taken)
             return [*taken.values()]
         except BaseException:
-            self._put_back(taken)
+            self._needs_recovery, self._unreturned = True, taken
             self._recover()
             raise
 
     def reset_prefix_cache(self) -> None:
         """Forget every cached prefix. Running requests keep their blocks."""
+        self._recover()
         self._tables.reset_prefix_cache()
 
     def stats(self) -> EngineStats:
+        self._recover()
         totals = self._scheduler.stats()
         return EngineStats(
             block_size=self._tables.block_size,
@@ -234,11 +252,12 @@ class LLMEngine:
 
     def shutdown(self) -> None:
         """Drop all requests and give the device's memory back. A second call does nothing."""
-        runner, self._runner = self._runner, None
-        if runner is None:
+        if self._runner is None:
             return
+        self._recover()
         self.abort_request(list(self._requests))
         self._in_flight.clear()
+        runner, self._runner = self._runner, None
         runner.close()
         if self._device.type == "cuda":
             torch.cuda.empty_cache()
@@ -247,14 +266,6 @@ class LLMEngine:
         if self._runner is None:
             raise EngineStoppedError("the engine has been shut down")
         return self._runner
-
-    def _abort(self, request: Request) -> None:
-        try:
-            self._drop(request)
-        except BaseException:  # Ctrl-C. Half dropped, it would neither run nor end.
-            self._recover()
-            self._drop(request)
-            raise
 
     def _drop(self, request: Request) -> None:
         self._scheduler.abort(request)
@@ -293,24 +304,30 @@ class LLMEngine:
                     del self._requests[request.request_id]
         self._changed.clear()
 
-    def _put_back(self, taken: dict[Request, RequestOutput]) -> None:
-        for request, output in taken.items():
+    def _recover(self) -> None:
+        """Start again from the committed tokens, if an exception has cut a call short.
+
+        Each part can be repeated, and nothing is forgotten before all are done, so this can be
+        interrupted too.
+        """
+        if not self._needs_recovery:
+            return
+        for request, output in self._unreturned.items():
             request.state.put_back(output)
             self._requests[request.request_id] = request
             self._changed[request] = None
-
-    def _recover(self) -> None:
-        """Start again from the committed tokens, after an exception at any point of a step."""
         self._in_flight.clear()
-        damaged = [*self._scheduler.recover()]
-        if self._committing is not None:
-            damaged += self._committing.request_ids
-            self._committing = None
-        for request in cast(list[Request], damaged):
+        self._scheduler.recover()  # it drops only requests of the step that was being committed
+        damaged = () if self._committing is None else self._committing.request_ids
+        for request in cast(Sequence[Request], damaged):
             if self._requests.get(request.request_id) is request:
                 self._scheduler.abort(request)
                 request.state.finish("abort")
                 self._changed[request] = None
+        for request in self._unwanted:
+            self._drop(request)
+        self._committing, self._unreturned, self._unwanted = None, {}, ()
+        self._needs_recovery = False
 
 
 def refuse_keywords(call: str, keywords: Iterable[str]) -> None:

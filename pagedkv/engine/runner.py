@@ -12,6 +12,7 @@ from pagedkv.engine.attend import PagedAttend
 from pagedkv.engine.graphs import Buckets, Graphs
 from pagedkv.engine.model import LoadedModel
 from pagedkv.engine.model.decoder import Decoder
+from pagedkv.engine.modes import overrides
 from pagedkv.engine.options import Limits
 from pagedkv.engine.policy import AttentionPolicy
 from pagedkv.engine.request import Request
@@ -181,9 +182,10 @@ class Runner:
 
     @contextlib.contextmanager
     def _on_device(self) -> Iterator[None]:
-        if self._stream is None:
-            with torch.inference_mode():
-                yield
-        else:
-            with torch.inference_mode(), torch.cuda.stream(self._stream):
-                yield
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.inference_mode())
+            for mode in overrides(self._device.type):
+                stack.enter_context(mode)
+            if self._stream is not None:
+                stack.enter_context(torch.cuda.stream(self._stream))
+            yield

@@ -7,13 +7,13 @@ import sys
 
 import pytest
 
-from pagedkv import LLMEngine, RequestOutputKind, SamplingParams
-
-BOOKS = ("llm_engine.py", "outputs.py", "stop.py")
+from pagedkv import LLM, LLMEngine, RequestOutputKind, SamplingParams
 
 
 class Interrupter:
     """Raises once, at the given line of those that run inside its `with` blocks."""
+
+    books = ("llm_engine.py", "outputs.py", "stop.py")
 
     def __init__(self, line_count):
         self.lines_left = line_count
@@ -33,7 +33,7 @@ class Interrupter:
             sys.settrace(tracer)
 
     def _trace(self, frame, event, _):
-        if not frame.f_code.co_filename.endswith(BOOKS):
+        if not frame.f_code.co_filename.endswith(self.books):
             return None
         if event == "line":
             self.lines_left -= 1
@@ -110,3 +110,78 @@ def test_an_interrupted_abort_leaves_nothing_that_never_ends(engine):
             engine.abort_request("id")
         is_kept = engine.has_unfinished_requests()
         assert sum(output.finished for output in drain(engine, Interrupter(-1))) == is_kept
+
+
+class Twice(Interrupter):
+    """Raises when `method` of `target` has been called, and again at a line of the recovery."""
+
+    books = (*Interrupter.books, "scheduler.py")
+
+    def __init__(self, line_count, patch, target, method):
+        super().__init__(line_count)
+        original, calls = getattr(target, method), itertools.count()
+
+        def interrupted(*arguments, **options):
+            result = original(*arguments, **options)
+            if next(calls) == 0:
+                sys.settrace(self._trace)  # it sees only calls that begin from now on
+                raise KeyboardInterrupt
+            return result
+
+        patch.setattr(target, method, interrupted)
+
+    @contextlib.contextmanager
+    def armed(self):
+        tracer = sys.gettrace()
+        try:
+            with contextlib.suppress(KeyboardInterrupt):
+                yield
+        finally:
+            sys.settrace(tracer)
+
+
+def sweep_twice(target, method):
+    for line_count in itertools.count():
+        with pytest.MonkeyPatch.context() as patch:
+            interrupter = Twice(line_count, patch, target, method)
+            yield interrupter
+        if not interrupter.has_raised:
+            assert line_count > 20
+            return
+
+
+@pytest.mark.parametrize("place", ["launch", "commit", "_take_outputs"])
+def test_a_second_interrupt_during_recovery_loses_nothing(engine, place):
+    target = {"launch": engine._runner, "commit": engine._scheduler}.get(place, engine)
+    expected = run(engine, RequestOutputKind.DELTA, Interrupter(-1))
+    for interrupter in sweep_twice(target, place):
+        completions = run(engine, RequestOutputKind.DELTA, interrupter)
+        for key, whole in expected.items():
+            is_aborted = place == "commit" and completions[key] == ([], "", "abort")
+            assert is_aborted or completions[key] == whole
+
+
+@pytest.mark.parametrize("method", ["add", "abort"])
+def test_a_request_is_gone_after_two_interrupts_while_it_came_or_went(engine, method):
+    params = SamplingParams(max_tokens=2)
+    for interrupter in sweep_twice(engine._scheduler, method):
+        with interrupter.armed():
+            engine.add_request("one", "hi", params)
+            engine.add_request("two", "hi", params)
+            engine.abort_request(["one", "two"])
+        assert not engine.has_unfinished_requests()
+        assert engine.stats().num_waiting == 0
+
+
+def test_generate_works_after_a_second_interrupt():
+    llm, params = LLM("toy", device="cpu", num_blocks=8), SamplingParams(seed=1, max_tokens=2)
+
+    def generate():
+        return [output.outputs for output in llm.generate(["a", "b"], params, use_tqdm=False)]
+
+    expected = generate()
+    for interrupter in sweep_twice(llm.llm_engine._runner, "launch"):
+        with interrupter.armed():
+            generate()
+        assert generate() == expected
+        assert llm.stats().num_free_blocks == 8

@@ -54,7 +54,7 @@ def read_template(given: Any, named_templates: Any) -> str:
         source = path.read_text(encoding="utf-8-sig")
         if path.suffix.lower() == ".json":  # chat_template.json or tokenizer_config.json
             settings = json.loads(source)
-            source = settings.get("chat_template") if isinstance(settings, dict) else ""
+            source = settings.get("chat_template", "") if isinstance(settings, dict) else ""
     except (OSError, ValueError) as error:
         raise InvalidArgumentError(f"chat_template: {path} cannot be read: {error}") from None
     if not _is_template(source):
