@@ -8,17 +8,21 @@ from pagedkv.errors import PagedKVError, QueueFullError
 if TYPE_CHECKING:
     from pagedkv.attention.sampled import SampledAttention
     from pagedkv.engine.async_engine import AsyncLLMEngine
+    from pagedkv.engine.engine_args import AsyncEngineArgs, EngineArgs
     from pagedkv.engine.llm import LLM
     from pagedkv.engine.llm_engine import LLMEngine
     from pagedkv.engine.outputs import CompletionOutput, RequestOutput
     from pagedkv.engine.sampling import RequestOutputKind, SamplingParams
+    from pagedkv.inputs import TextPrompt, TokensPrompt
 
 __version__ = "0.1.0"
 
 __all__ = [
     "LLM",
+    "AsyncEngineArgs",
     "AsyncLLMEngine",
     "CompletionOutput",
+    "EngineArgs",
     "LLMEngine",
     "PagedKVError",
     "QueueFullError",
@@ -26,18 +30,24 @@ __all__ = [
     "RequestOutputKind",
     "SampledAttention",
     "SamplingParams",
+    "TextPrompt",
+    "TokensPrompt",
 ]
 
 # Imported on first use, so that the cache and the scheduler load without torch.
 _MODULES = {
     "LLM": "pagedkv.engine.llm",
+    "AsyncEngineArgs": "pagedkv.engine.engine_args",
     "AsyncLLMEngine": "pagedkv.engine.async_engine",
     "CompletionOutput": "pagedkv.engine.outputs",
+    "EngineArgs": "pagedkv.engine.engine_args",
     "LLMEngine": "pagedkv.engine.llm_engine",
     "RequestOutput": "pagedkv.engine.outputs",
     "RequestOutputKind": "pagedkv.engine.sampling",
     "SampledAttention": "pagedkv.attention.sampled",
     "SamplingParams": "pagedkv.engine.sampling",
+    "TextPrompt": "pagedkv.inputs",
+    "TokensPrompt": "pagedkv.inputs",
 }
 
 

@@ -26,6 +26,7 @@ _OPTIONS: dict[str, tuple[type, str]] = {
     "kv_cache_dtype": (str, "auto, or fp8 for twice the tokens at some loss"),
     "attention_backend": (str, "one of those that `pagedkv info` lists"),
     "enforce_eager": (bool, "use no CUDA graphs"),
+    "generation_config": (str, "auto: use the checkpoint's sampling defaults"),
     "chat_template": (str, "a Jinja template or its file, if not the model's"),
     "allow_special_tokens_in_messages": (bool, "read control tokens in users' and tools' text"),
 }

@@ -1,15 +1,18 @@
 """Generate for a batch of prompts and wait for all of them."""
 
+import functools
 import itertools
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 from tqdm.auto import tqdm
 
+from pagedkv.engine import keywords
 from pagedkv.engine.chat.template import template_options
-from pagedkv.engine.llm_engine import EngineStats, LLMEngine, refuse_keywords
+from pagedkv.engine.engine_args import FromEngineArgs
+from pagedkv.engine.llm_engine import EngineStats, LLMEngine
 from pagedkv.engine.outputs import RequestOutput
 from pagedkv.engine.prompts import PromptType, as_batch
 from pagedkv.engine.request import Request
@@ -18,10 +21,11 @@ from pagedkv.errors import InvalidArgumentError
 
 Conversation = Sequence[Mapping[str, Any]]
 ParamsType = SamplingParams | Sequence[SamplingParams] | None
+ProgressType = bool | Callable[..., Any]  # such as a partial of tqdm
 Result = TypeVar("Result")
 
 
-class LLM:
+class LLM(FromEngineArgs):
     """An `LLMEngine` for offline work. docs/engine.md lists the options."""
 
     def __init__(self, model: Any, **options: Any) -> None:
@@ -34,12 +38,12 @@ class LLM:
         prompts: PromptType | Iterable[PromptType],
         sampling_params: ParamsType = None,
         *,
-        use_tqdm: bool = True,
+        use_tqdm: ProgressType = True,
         priority: Sequence[int] | None = None,
-        **unsupported: NoReturn,
+        **unsupported: Any,
     ) -> list[RequestOutput]:
         """One finished output for each prompt, in order. All are checked before any runs."""
-        refuse_keywords("generate", unsupported)
+        keywords.take_known("keyword", unsupported, (), keywords.GENERATE)
         self._abort_abandoned()
         if self.llm_engine.has_unfinished_requests():  # their outputs would be lost
             raise InvalidArgumentError("llm_engine has unfinished requests: finish or abort them")
@@ -67,16 +71,17 @@ class LLM:
         messages: Conversation | Sequence[Conversation],
         sampling_params: ParamsType = None,
         *,
-        use_tqdm: bool = True,
+        use_tqdm: ProgressType = True,
+        priority: Sequence[int] | None = None,
         chat_template: str | os.PathLike[str] | None = None,
         add_generation_prompt: bool | None = None,
         continue_final_message: bool | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
-        **unsupported: NoReturn,
+        **unsupported: Any,
     ) -> list[RequestOutput]:
         """The next message of one conversation, or of each in a list."""
-        refuse_keywords("chat", unsupported)
+        keywords.take_known("keyword", unsupported, (), keywords.CHAT)
         options = template_options(
             chat_template_kwargs,
             chat_template=chat_template,
@@ -93,15 +98,19 @@ class LLM:
             len(chats),
             lambda index: self.llm_engine.chat_prompt(chats[index], chat_template_kwargs=options),
         )
-        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
+        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm, priority=priority)
 
     def get_tokenizer(self) -> Any:
         """The transformers tokenizer, or `None` for a model that has none."""
         return self.llm_engine.get_tokenizer()
 
-    def reset_prefix_cache(self) -> None:
-        """Forget every cached prefix."""
-        self.llm_engine.reset_prefix_cache()
+    def get_default_sampling_params(self) -> SamplingParams:
+        """What a request gets for each value that it does not give."""
+        return self.llm_engine.get_default_sampling_params()
+
+    def reset_prefix_cache(self, reset_running_requests: bool = False, **unsupported: Any) -> bool:
+        """Forget every cached prefix, and return `True`."""
+        return self.llm_engine.reset_prefix_cache(reset_running_requests, **unsupported)
 
     def stats(self) -> EngineStats:
         return self.llm_engine.stats()
@@ -120,11 +129,10 @@ class LLM:
             params.output_kind = RequestOutputKind.FINAL_ONLY
         return self.llm_engine.make_request(str(next(self._ids)), prompt, params, priority=priority)
 
-    def _run(self, requests: list[Request], use_tqdm: bool) -> list[RequestOutput]:
+    def _run(self, requests: list[Request], use_tqdm: ProgressType) -> list[RequestOutput]:
         finished: dict[str, RequestOutput] = {}
-        with tqdm(
-            total=len(requests), desc="Generating", unit="prompt", disable=not use_tqdm
-        ) as bar:
+        make_bar = use_tqdm if callable(use_tqdm) else functools.partial(tqdm, disable=not use_tqdm)
+        with make_bar(total=len(requests), desc="Generating", unit="prompt") as bar:
             while self.llm_engine.has_unfinished_requests():
                 for output in self.llm_engine.step():
                     finished[output.request_id] = output

@@ -12,13 +12,15 @@ import random
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn, cast
+from typing import Any, cast
 
 import torch
 
 from pagedkv.cache import BlockTableManager
+from pagedkv.engine import keywords
 from pagedkv.engine.chat.reader import ChatReader
-from pagedkv.engine.model import load_model
+from pagedkv.engine.engine_args import FromEngineArgs
+from pagedkv.engine.model import LoadedModel, load_model, read_sampling_defaults
 from pagedkv.engine.modes import loading_modes
 from pagedkv.engine.options import EngineOptions, Limits
 from pagedkv.engine.outputs import RequestOutput, RequestState
@@ -29,7 +31,7 @@ from pagedkv.engine.request import Request
 from pagedkv.engine.runner import LaunchedStep, Runner
 from pagedkv.engine.sampling.params import SamplingParams, checked_params, ending_token_ids
 from pagedkv.engine.text.detokenizer import Vocabulary
-from pagedkv.errors import EngineStoppedError, InvalidArgumentError
+from pagedkv.errors import CheckpointError, EngineStoppedError, InvalidArgumentError
 from pagedkv.scheduler import Scheduler, Step
 
 
@@ -49,7 +51,7 @@ class EngineStats:
     num_generated_tokens: int
 
 
-class LLMEngine:
+class LLMEngine(FromEngineArgs):
     """Continuous batching, one `step()` at a time. docs/engine.md lists the options.
 
     One thread at a time may use it. `make_request` and `chat_prompt` are the exceptions: they
@@ -75,6 +77,7 @@ class LLMEngine:
         self._tokenizer = loaded.tokenizer
         self._vocabulary = None if loaded.tokenizer is None else Vocabulary(loaded.tokenizer)
         self._max_logprobs = settings.max_logprobs
+        self._defaults = _sampling_defaults(loaded) if settings.generation_config == "auto" else {}
         self._limits = limits = Limits.choose(settings, loaded.device, loaded.model)
         self._prompts = PromptReader(
             loaded.tokenizer, vocab_size=self._vocab_size, max_model_len=limits.max_model_len
@@ -124,6 +127,10 @@ class LLMEngine:
         """The transformers tokenizer, or `None` for a model that has none."""
         return self._tokenizer
 
+    def get_default_sampling_params(self) -> SamplingParams:
+        """What a request gets for each value that it does not give."""
+        return SamplingParams(**self._defaults)
+
     def chat_prompt(
         self,
         messages: Sequence[Mapping[str, Any]],
@@ -140,10 +147,10 @@ class LLMEngine:
         params: SamplingParams,
         *,
         priority: int = 0,
-        **unsupported: NoReturn,
+        **unsupported: Any,
     ) -> None:
         """Queue a request. Lower priorities run first. A refused request changes nothing."""
-        refuse_keywords("add_request", unsupported)
+        keywords.take_known("keyword", unsupported, (), keywords.ADD_REQUEST)
         self.submit(self.make_request(request_id, prompt, params, priority=priority))
 
     def make_request(
@@ -152,7 +159,10 @@ class LLMEngine:
         """The first half of `add_request`: tokenise and check. Any thread may call it."""
         _check_request_id(request_id)
         params = checked_params(
-            params, vocab_size=self._vocab_size, max_logprobs=self._max_logprobs
+            params,
+            vocab_size=self._vocab_size,
+            max_logprobs=self._max_logprobs,
+            defaults=self._defaults,
         )
         checked = self._prompts.read(prompt)
         state = RequestState(request_id, checked.text, checked.token_ids, params, self._vocabulary)
@@ -229,10 +239,17 @@ class LLMEngine:
             self._recover()
             raise
 
-    def reset_prefix_cache(self) -> None:
-        """Forget every cached prefix. Running requests keep their blocks."""
+    def reset_prefix_cache(self, reset_running_requests: bool = False, **unsupported: Any) -> bool:
+        """Forget every cached prefix, and return `True`: unlike vLLM's, this cannot fail.
+
+        Running requests keep their blocks, or with `reset_running_requests` compute them again.
+        """
+        keywords.take_known("keyword", unsupported, (), keywords.RESET)
+        if reset_running_requests:
+            self._needs_recovery = True
         self._recover()
         self._tables.reset_prefix_cache()
+        return True
 
     def stats(self) -> EngineStats:
         self._recover()
@@ -330,10 +347,15 @@ class LLMEngine:
         self._needs_recovery = False
 
 
-def refuse_keywords(call: str, keywords: Iterable[str]) -> None:
-    """A script written for vLLM may pass any of its many keywords."""
-    for name in keywords:
-        raise InvalidArgumentError(f"the keyword {name!r} of {call} is not supported")
+def _sampling_defaults(loaded: LoadedModel) -> dict[str, Any]:
+    defaults = read_sampling_defaults(loaded)
+    if "max_new_tokens" in defaults:
+        defaults["max_tokens"] = defaults.pop("max_new_tokens")
+    try:
+        SamplingParams(**defaults)
+    except InvalidArgumentError as error:
+        raise CheckpointError(f"generation_config.json: {error}") from None
+    return defaults
 
 
 def _check_request_id(request_id: object) -> str:

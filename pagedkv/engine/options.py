@@ -1,7 +1,6 @@
 """The options that `LLM` and `LLMEngine` take, and their checks."""
 
 import dataclasses
-import difflib
 import numbers
 import os
 from typing import TYPE_CHECKING, Any
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from pagedkv.attention.sampled import SampledAttention
+from pagedkv.engine import keywords
 from pagedkv.errors import InvalidArgumentError
 
 if TYPE_CHECKING:
@@ -26,7 +26,9 @@ GPU_MAX_NUM_SEQS = 256
 CPU_MAX_NUM_SEQS = 64
 
 KV_CACHE_DTYPES = ("auto", "fp8", "fp8_e4m3")
+GENERATION_CONFIGS = (None, "auto", "vllm")
 
+_ALIASES = {"num_gpu_blocks_override": "num_blocks"}
 _INTEGER_RANGES = {
     "block_size": (1, 2**16),
     "num_blocks": (1, 2**31 - 1),
@@ -39,7 +41,7 @@ _INTEGER_RANGES = {
 }
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(kw_only=True)
 class EngineOptions:
     """docs/engine.md describes each option. `None` leaves the choice to the engine."""
 
@@ -64,6 +66,7 @@ class EngineOptions:
     async_scheduling: bool | None = None
     max_logprobs: int = 20
     seed: int = 0
+    generation_config: str | None = None
     chat_template: str | os.PathLike[str] | None = None
     allow_special_tokens_in_messages: bool = False
 
@@ -71,10 +74,12 @@ class EngineOptions:
     def parse(cls, given: dict[str, Any]) -> "EngineOptions":
         """Check a caller's keyword arguments, in which `None` always means the default."""
         known = [field.name for field in dataclasses.fields(cls)]
-        for name in given.keys() - known:
-            close = difflib.get_close_matches(name, known, n=1, cutoff=0.75)
-            hint = f"; did you mean {close[0]!r}?" if close else ""
-            raise InvalidArgumentError(f"the engine option {name!r} is not supported{hint}")
+        given = keywords.take_known("engine option", given, [*known, *_ALIASES], keywords.ENGINE)
+        for alias, name in _ALIASES.items():
+            if (value := given.pop(alias, None)) is not None:
+                if given.get(name) not in (None, value):
+                    raise InvalidArgumentError(f"give {name} or {alias}, not both")
+                given[name] = value
         return cls(**{name: value for name, value in given.items() if value is not None})
 
     def __post_init__(self) -> None:
@@ -86,7 +91,7 @@ class EngineOptions:
                 raise InvalidArgumentError(
                     f"{name} must be an integer from {low:,} to {high:,}, not {value!r}"
                 )
-            object.__setattr__(self, name, int(value))
+            setattr(self, name, int(value))
         for name in (
             "enable_prefix_caching",
             "share_prefixes",
@@ -106,6 +111,11 @@ class EngineOptions:
         if self.kv_cache_dtype not in KV_CACHE_DTYPES:
             raise InvalidArgumentError(
                 f"kv_cache_dtype must be one of {KV_CACHE_DTYPES}, not {self.kv_cache_dtype!r}"
+            )
+        if self.generation_config not in GENERATION_CONFIGS:
+            raise InvalidArgumentError(
+                f"generation_config must be one of {GENERATION_CONFIGS}, "
+                f"not {self.generation_config!r}"
             )
         if not isinstance(self.sampled_attention, SampledAttention | None):
             raise InvalidArgumentError(

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from pagedkv.engine import keywords
 from pagedkv.engine.chat.messages import join_text_parts as join_text_parts
 from pagedkv.engine.chat.messages import kind_of
 from pagedkv.engine.options import is_integer
@@ -147,8 +148,7 @@ def _unpack(prompt: Any) -> tuple[str | None, Any, str | bytes | None]:
         raise InvalidArgumentError("prompt must be text, a list of token ids or a dict, not None")
     if not isinstance(prompt, Mapping):
         return None, prompt, None
-    for key in prompt.keys() - _KEYS:
-        raise InvalidArgumentError(f"the prompt key {key!r} is not supported; use {_KEYS}")
+    prompt = keywords.take_known("prompt key", prompt, _KEYS, keywords.PROMPT)
     text, token_ids, salt = (prompt.get(key) for key in _KEYS)
     if text is None and token_ids is None:
         raise InvalidArgumentError("a prompt dict needs 'prompt' or 'prompt_token_ids'")

@@ -250,10 +250,10 @@ def test_bad_and_unsupported_keywords_are_refused_by_name(llm):
         (functools.partial(llm.generate, "a"), "priority", [0, 1]),
         (functools.partial(llm.generate, "a"), "priority", ["high"]),
         (functools.partial(llm.generate, "a"), "lora_request", "x"),
-        (functools.partial(llm.chat, HELLO), "mm_processor_kwargs", {}),
+        (functools.partial(llm.chat, HELLO), "mm_processor_kwargs", {"size": 1}),
         (functools.partial(llm.chat, HELLO), "add_generation_prompt", "no"),
         (functools.partial(llm.chat, HELLO), "tools", "search"),
-        (functools.partial(llm.llm_engine.add_request, "id", "a", GREEDY), "arrival_time", 1),
+        (functools.partial(llm.llm_engine.add_request, "id", "a", GREEDY), "lora_request", "x"),
     ]:
         with pytest.raises(InvalidArgumentError, match=name):
             call(**{name: value})

@@ -2,12 +2,14 @@
 
 import dataclasses
 import enum
+import functools
 import math
 import numbers
 import reprlib
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
+from pagedkv.engine import keywords
 from pagedkv.errors import InvalidArgumentError
 
 MAX_N = 4096
@@ -27,6 +29,35 @@ class RequestOutputKind(enum.Enum):
     FINAL_ONLY = 2  # everything, once, at the end
 
 
+class _Default:
+    """Marks a value that the caller did not give. It survives copying and `dataclasses.replace`."""
+
+
+class _DefaultInt(_Default, int): ...
+
+
+class _DefaultFloat(_Default, float): ...
+
+
+Params = TypeVar("Params")
+
+
+def _taking_vllms_keywords(cls: type[Params]) -> type[Params]:
+    init = cls.__init__
+
+    @functools.wraps(init)
+    def checked_init(self: Any, *args: Any, **options: Any) -> None:
+        if args:
+            raise InvalidArgumentError("SamplingParams takes its options by name only")
+        harmless = {**keywords.SAMPLING, "best_of": (_integer("n", options.get("n", 1), 1, MAX_N),)}
+        known = self.__dataclass_fields__
+        init(self, **keywords.take_known("sampling option", options, known, harmless))
+
+    cls.__init__ = checked_init  # type: ignore[method-assign]
+    return cls
+
+
+@_taking_vllms_keywords
 @dataclasses.dataclass(kw_only=True, slots=True)
 class SamplingParams:
     """How to choose a request's tokens, when to stop, and what to return.
@@ -36,16 +67,16 @@ class SamplingParams:
     """
 
     n: int = 1
-    temperature: float = 1.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
+    temperature: float = _DefaultFloat(1)
+    top_k: int = _DefaultInt(0)
+    top_p: float = _DefaultFloat(1)
+    min_p: float = _DefaultFloat(0)
     seed: int | None = None
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
+    repetition_penalty: float = _DefaultFloat(1)
     logit_bias: Mapping[int, float] | None = None
-    max_tokens: int | None = 16
+    max_tokens: int | None = _DefaultInt(16)
     min_tokens: int = 0
     stop: str | Sequence[str] | None = None
     stop_token_ids: Sequence[int] | None = None
@@ -56,14 +87,6 @@ class SamplingParams:
     detokenize: bool = True
     skip_special_tokens: bool = True
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
-
-    def __new__(cls, *args: Any, **options: Any) -> "SamplingParams":
-        if args:
-            raise InvalidArgumentError("SamplingParams takes its options by name only")
-        for name in options:
-            if name not in cls.__dataclass_fields__:
-                raise InvalidArgumentError(f"the sampling option {name!r} is not supported")
-        return object.__new__(cls)
 
     def __post_init__(self) -> None:
         self._check_distribution()
@@ -122,11 +145,23 @@ class SamplingParams:
             _refuse("output_kind", "a RequestOutputKind", self.output_kind)
 
 
-def checked_params(params: object, *, vocab_size: int, max_logprobs: int) -> SamplingParams:
-    """An engine's own copy of `params`, once it is known to suit the model."""
+def checked_params(
+    params: object,
+    *,
+    vocab_size: int,
+    max_logprobs: int,
+    defaults: Mapping[str, Any] | None = None,
+) -> SamplingParams:
+    """An engine's own copy of `params`, once it is known to suit the model.
+
+    `defaults` replace the values that the caller did not give.
+    """
     if not isinstance(params, SamplingParams):
         _refuse("sampling_params", "a SamplingParams", params)
     params = params.clone()
+    for name, value in (defaults or {}).items():
+        if isinstance(getattr(params, name), _Default):
+            setattr(params, name, max(value, params.min_tokens) if name == "max_tokens" else value)
     for name in ("stop_token_ids", "logit_bias"):
         largest = max(getattr(params, name) or (), default=0)
         if largest >= vocab_size:
@@ -162,14 +197,14 @@ def _integer(name: str, value: Any, low: int, high: int) -> int:
     is_integer = isinstance(value, numbers.Integral) and not isinstance(value, bool)
     if not (is_integer and low <= value <= high):
         _refuse(name, f"an integer from {low} to {high}", value)
-    return int(value)
+    return value if isinstance(value, _DefaultInt) else int(value)
 
 
 def _number(name: str, value: Any, low: float, high: float) -> float:
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if not (is_number and low <= value <= high):  # NaN fails the comparison
         _refuse(name, f"a number from {low:g} to {high:g}", value)
-    return float(value)
+    return value if isinstance(value, _DefaultFloat) else float(value)
 
 
 def _flag(name: str, value: object) -> None:
