@@ -171,7 +171,7 @@ class Batch:
             sequence,
             row=self.rows.free.pop(),
             num_admitted=sequence.length,
-            num_to_compute=sequence.request.max_length - 1,
+            num_to_compute=max(sequence.length, sequence.request.max_length - 1),
             num_reserved=-(-sequence.length // size) * size,
         )
 

@@ -63,7 +63,7 @@ class Draft:
         last_chunks: list[tuple[Epoch, int]] = []
         other_chunks: list[tuple[Epoch, int]] = []
         for epoch, count in self._chunks.items():
-            if count < self._rows.num_behind(epoch):
+            if count < self._rows.num_behind(epoch) or not epoch.sequence.request.wants_output:
                 other_chunks.append((epoch, count))
             elif count > 1:
                 last_chunks.append((epoch, count))

@@ -31,6 +31,10 @@ class Request:
     counted: bool = False
     """Whether the prompt is in the statistics yet."""
 
+    @property
+    def wants_output(self) -> bool:
+        return self.max_length > len(self.prompt)
+
 
 @dataclass(slots=True, eq=False)
 class Sequence:
@@ -90,7 +94,7 @@ class Epoch:
     num_admitted: int
     """The tokens it came in with. They are computed in chunks, and later ones one at a time."""
     num_to_compute: int
-    """Where scheduling stops. The last token of a sequence needs no K and V."""
+    """Where scheduling stops. The last token of an output needs no K and V."""
     num_reserved: int
     """The slots in its blocks."""
     num_committed: int = 0

@@ -10,11 +10,11 @@ from typing import Any
 from pagedkv.cache import BlockTableManager
 from pagedkv.cache.checks import as_ids, as_integer, check_hashable
 from pagedkv.cache.prefix import Salt, root_key
-from pagedkv.errors import InvalidArgumentError, OutOfBlocksError
+from pagedkv.errors import ContextLengthError, InvalidArgumentError, OutOfBlocksError
 from pagedkv.scheduler.batch import Batch
 from pagedkv.scheduler.draft import Draft
 from pagedkv.scheduler.request import Epoch, Request, Sequence
-from pagedkv.scheduler.step import Step, Updates
+from pagedkv.scheduler.step import NO_TOKEN, Step, Updates
 
 MAX_SAMPLES = 2**16
 
@@ -98,6 +98,7 @@ class Scheduler:
             request_id: Any hashable that no unfinished request has.
             token_ids: The prompt. It must fit the pool and be shorter than `max_model_len`.
             max_tokens: The most tokens to generate. `max_model_len` and the pool also limit that.
+                With 0 the prompt is only computed, as for scoring, and may fill `max_model_len`.
             min_tokens: Stop tokens do not count among the first so many tokens.
             stop_token_ids: Tokens that end a sample. The one that does is part of its output.
             n: How many samples to draw. They share the prompt's blocks.
@@ -156,12 +157,10 @@ class Scheduler:
         updates = Updates()
         self._committing = step, updates
         self._in_flight.popleft()
-        for entry in range(step.num_samples, len(step.rows)):
-            epoch = step._epochs[entry]
-            if epoch.sequence.epoch is epoch:
-                self._batch.commit(epoch, step.start_positions[entry] + step.query_lens[entry])
+        self._commit_chunks(step, updates)
+        num_without_token = len(updates)
         self._append_tokens(step, sampled, updates)
-        self._num_generated_tokens += len(updates)
+        self._num_generated_tokens += len(updates) - num_without_token
         self._committing = None
         return updates
 
@@ -235,9 +234,10 @@ class Scheduler:
         reuse_prefix: bool = True,
     ) -> Request:
         prompt = as_ids("token_ids", token_ids)
-        max_length = self._max_length(len(prompt))
         if max_tokens is not None:
-            max_tokens = as_integer("max_tokens", max_tokens, low=1)
+            max_tokens = as_integer("max_tokens", max_tokens)
+        max_length = self._max_length(len(prompt), wants_output=max_tokens != 0)
+        if max_tokens is not None:
             max_length = min(max_length, len(prompt) + max_tokens)
         return Request(
             prompt=prompt,
@@ -250,18 +250,19 @@ class Scheduler:
             reuse_prefix=reuse_prefix,
         )
 
-    def _max_length(self, num_prompt_tokens: int) -> int:
-        """How long a sequence can get. Raises if the prompt leaves no room for a token."""
+    def _max_length(self, num_prompt_tokens: int, *, wants_output: bool) -> int:
+        """How long a sequence can get. Raises if the prompt is too long."""
         num_slots = self.tables.num_blocks * self.tables.block_size
         if not num_prompt_tokens:
             raise InvalidArgumentError("token_ids: the prompt is empty")
-        if num_prompt_tokens >= self.max_model_len:
-            raise InvalidArgumentError(
-                f"token_ids: the prompt has {num_prompt_tokens} tokens, which leaves no room for "
-                f"output within max_model_len={self.max_model_len}"
+        if num_prompt_tokens + wants_output > self.max_model_len:
+            fault = "leaves no room for output within" if wants_output else "is more than"
+            raise ContextLengthError(
+                f"token_ids: the prompt has {num_prompt_tokens} tokens, which {fault} "
+                f"max_model_len={self.max_model_len}"
             )
         if num_prompt_tokens > num_slots:
-            raise InvalidArgumentError(
+            raise ContextLengthError(
                 f"token_ids: the prompt has {num_prompt_tokens} tokens, but the whole KV cache "
                 f"holds {num_slots} (num_blocks={self.tables.num_blocks})"
             )
@@ -284,6 +285,18 @@ class Scheduler:
                 self._num_prompt_tokens += admission.num_prompt_tokens
                 self._num_cached_tokens += admission.num_cached_tokens
 
+    def _commit_chunks(self, step: Step, updates: Updates) -> None:
+        """Commit the entries that do not sample. A request for no output ends with its last."""
+        for entry in range(step.num_samples, len(step.rows)):
+            epoch = step._epochs[entry]
+            sequence = epoch.sequence
+            if sequence.epoch is not epoch:
+                continue
+            self._batch.commit(epoch, step.start_positions[entry] + step.query_lens[entry])
+            if epoch.num_committed == sequence.request.max_length:
+                updates._fields += sequence.request.id, sequence.sample, NO_TOKEN, "length", entry
+                self._finish(sequence)
+
     def _append_tokens(self, step: Step, tokens: Iterable[int], updates: Updates) -> None:
         rows = self._batch.rows
         entries = zip(itertools.count(), tokens, step.rows, step._epochs)
@@ -294,12 +307,12 @@ class Scheduler:
             if len(output) < rows.output_limits[row] and token_id not in rows.stop_token_ids[row]:
                 output.append(token_id)
             else:
-                reason = self._append_with_care(epoch, token_id)
+                reason = self._append_at_boundary(epoch, token_id)
             updates._fields += rows.request_ids[row], rows.samples[row], token_id, reason, entry
             if reason is not None:
                 self._finish(epoch.sequence)
 
-    def _append_with_care(self, epoch: Epoch, token_id: int) -> str | None:
+    def _append_at_boundary(self, epoch: Epoch, token_id: int) -> str | None:
         """Append a token that may be the first, follow a full block, or be the last."""
         sequence, size = epoch.sequence, self.tables.block_size
         length = sequence.length  # all of these tokens are written now. The new one is not.

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 PENDING_TOKEN = -1
 """Stands in `Step.token_ids` for the token that an uncommitted step samples for the same row."""
+NO_TOKEN = -2
+"""The `token_id` of the only `Update` that a sample with `max_tokens=0` gets."""
 
 
 class Admission(NamedTuple):
@@ -43,7 +45,7 @@ class NewBlock(NamedTuple):
 
 
 class Update(NamedTuple):
-    """One token that a request gained."""
+    """One token that a request gained, or the end of a sample that asked for none."""
 
     request_id: Hashable
     sample: int

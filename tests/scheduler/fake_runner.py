@@ -8,7 +8,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from pagedkv.cache import BlockTableManager
-from pagedkv.scheduler import PENDING_TOKEN, Scheduler
+from pagedkv.scheduler import NO_TOKEN, PENDING_TOKEN, Scheduler
 
 VOCAB_SIZE = 5
 
@@ -38,10 +38,14 @@ class Job:
 @dataclass
 class Row:
     owner: tuple
-    salt: int | None
+    options: dict
     tokens: list[int]
     blocks: list[int]
     num_computed: int
+
+    @property
+    def salt(self):
+        return self.options.get("salt")
 
 
 @dataclass
@@ -52,8 +56,8 @@ class FakeRunner:
     memory: dict = field(default_factory=dict)
     rows: dict = field(default_factory=dict)
 
-    def run(self, step, salts):
-        self.apply_changes(step, salts)
+    def run(self, step, options):
+        self.apply_changes(step, options)
         spans = [
             (self.rows[row], range(start, start + count))
             for row, start, count in zip(
@@ -71,19 +75,20 @@ class FakeRunner:
         sampled = []
         for entry, (row, span) in enumerate(spans):
             digest = self.read(row, span.stop)[-1]
-            assert (entry < step.num_samples) == (span.stop == len(row.tokens))
+            samples = span.stop == len(row.tokens) and row.options["max_tokens"] != 0
+            assert (entry < step.num_samples) == samples
             if entry < step.num_samples:
                 sampled.append(next_token(digest, row.owner[1]))
                 row.tokens.append(sampled[-1])
         return sampled
 
-    def apply_changes(self, step, salts):
+    def apply_changes(self, step, options):
         size = self.block_size
         for new in step.admissions:
             assert new.row in step.rows
             self.rows[new.row] = Row(
                 (new.request_id, new.sample),
-                salts[new.request_id],
+                options[new.request_id],
                 list(new.token_ids),
                 list(new.block_table),
                 new.num_cached_tokens,
@@ -157,23 +162,22 @@ class Loop:
             assert step.num_tokens <= self.scheduler.max_num_batched_tokens
             assert max(step.rows) < self.scheduler.max_num_seqs
             assert self.in_flight or PENDING_TOKEN not in step.token_ids
-            salts = {
-                new.request_id: self.jobs[new.request_id].options.get("salt")
-                for new in step.admissions
-            }
-            self.in_flight.append((step, salts))
+            options = {new.request_id: self.jobs[new.request_id].options for new in step.admissions}
+            self.in_flight.append((step, options))
             self.steps.append(step)
         return step
 
     def land(self):
-        step, salts = self.in_flight.popleft()
-        tokens = self.runner.run(step, salts)
+        step, options = self.in_flight.popleft()
+        tokens = self.runner.run(step, options)
         updates = self.scheduler.commit(step, tokens)
         for update in updates:
             job = self.jobs[update.request_id]
             assert job.reasons[update.sample] is None
-            assert tokens[update.entry] == update.token_id
-            job.outputs[update.sample].append(update.token_id)
+            assert step.request_ids[update.entry] == update.request_id
+            if update.token_id != NO_TOKEN:
+                assert tokens[update.entry] == update.token_id
+                job.outputs[update.sample].append(update.token_id)
             job.reasons[update.sample] = update.finish_reason
             if all(job.reasons):
                 job.finish_step = len(self.steps)
@@ -222,7 +226,9 @@ class Loop:
         options, output = job.options, []
         num_slots = self.tables.num_blocks * self.tables.block_size
         room = min(self.scheduler.max_model_len, num_slots + 1) - len(job.prompt)
-        while len(output) < min(room, options["max_tokens"] or room):
+        if options["max_tokens"] is not None:
+            room = min(room, options["max_tokens"])
+        while len(output) < room:
             output.append(next_token(digests(options.get("salt"), job.prompt + output)[-1], sample))
             may_stop = len(output) > options.get("min_tokens", 0)
             if may_stop and output[-1] in options.get("stop_token_ids", ()):

@@ -7,8 +7,8 @@ import sys
 import numpy as np
 import pytest
 
-from pagedkv.errors import InvalidArgumentError, OutOfBlocksError
-from pagedkv.scheduler import PENDING_TOKEN
+from pagedkv.errors import ContextLengthError, InvalidArgumentError, OutOfBlocksError
+from pagedkv.scheduler import NO_TOKEN, PENDING_TOKEN
 from tests.scheduler.fake_runner import VOCAB_SIZE, Loop
 
 depths = pytest.mark.parametrize("depth", [1, 2, 3])
@@ -80,7 +80,7 @@ class TestLimits:
             ("text", {}, "token_ids"),
             (text(17), {}, "whole KV cache holds 16"),
             (text(32), {}, "max_model_len=32"),
-            ([1], {"max_tokens": 0}, "max_tokens"),
+            ([1], {"max_tokens": -1}, "max_tokens"),
             ([1], {"min_tokens": 5}, "min_tokens"),
             ([1], {"stop_token_ids": 2}, "stop_token_ids"),
             ([1], {"n": 0}, "n must"),
@@ -99,6 +99,31 @@ class TestLimits:
             loop.scheduler.add("bad", prompt, **options)
         assert "bad" not in loop.scheduler
         loop.drain()
+
+    @pytest.mark.parametrize(
+        ("limits", "max_tokens", "longest"),
+        [({"max_model_len": 9}, 1, 8), ({"max_model_len": 9}, 0, 9), ({"num_blocks": 4}, 0, 16)],
+    )
+    def test_the_longest_prompt(self, limits, max_tokens, longest):
+        loop = Loop(**limits)
+        with pytest.raises(ContextLengthError, match=f"has {longest + 1} tokens"):
+            loop.add("a", text(longest + 1), max_tokens=max_tokens)
+        loop.add("a", text(longest), max_tokens=max_tokens)
+        loop.drain()
+        assert loop.num_computed_tokens == longest
+
+    def test_a_request_for_no_tokens_computes_its_prompt_and_samples_nothing(self):
+        loop = Loop(max_num_batched_tokens=7)
+        loop.add("a", text(8), max_tokens=0)
+        assert loop.step() == []
+        assert loop.step() == [("a", 0, NO_TOKEN, "length", 0)]
+        assert [(step.query_lens, step.num_samples) for step in loop.steps] == [
+            ((7,), 0),
+            ((1,), 0),
+        ]
+        assert "a" not in loop.scheduler
+        assert loop.scheduler.stats().num_generated_tokens == 0
+        assert loop.tables.lookup(text(9)).num_cached_tokens == 8
 
     def test_validate_adds_nothing(self):
         scheduler = Loop().scheduler

@@ -33,9 +33,10 @@ def random_loop(rng):
 def random_request(rng):
     """A prompt that often shares a prefix with others, and options for it."""
     prompt = [rng.randrange(2)] * rng.randrange(10) + rng.choices(range(3), k=rng.randint(1, 3))
+    max_tokens = rng.choice([0, 1, 2, 6, 12, None])
     return prompt, {
-        "max_tokens": rng.choice([1, 2, 6, 12, None]),
-        "min_tokens": rng.randrange(2),
+        "max_tokens": max_tokens,
+        "min_tokens": 0 if max_tokens == 0 else rng.randrange(2),
         "stop_token_ids": rng.choice([(), (), (0,), (1, 2)]),
         "n": rng.choice([1, 1, 2, 5]),
         "priority": rng.choice([0, 0, 0, -1, 1]),
@@ -172,6 +173,7 @@ def test_recover_repairs_an_interrupt_wherever_it_lands():
 
         loop.add("a", [1, 2, 3, 4], max_tokens=3, n=2)
         loop.add("b", [1, 2, 4], max_tokens=4)
+        loop.add("c", [1, 2, 5], max_tokens=0)
         if not interrupted(work, line_number):
             break
         loop.recover()
