@@ -63,11 +63,16 @@ class Prefix:
 
 
 class PrefixIndex:
-    """A one-to-one map between keys and the blocks that hold their K and V."""
+    """A map between keys and the blocks that hold their K and V.
+
+    Sequences that compute the same tokens side by side give one key several blocks. One of these
+    twins is found, and the others are spares that take its place when it is forgotten.
+    """
 
     def __init__(self) -> None:
         self.blocks: dict[bytes, int] = {}
-        self.keys: dict[int, bytes] = {}
+        self.keys: dict[int, bytes] = {}  # of spares too
+        self._spares: dict[bytes, set[int]] = {}
 
     def match(self, prefix: Prefix) -> list[int]:
         """The longest run of leading blocks that is known, short of the last token.
@@ -83,19 +88,31 @@ class PrefixIndex:
         return found
 
     def add(self, key: bytes, block: int) -> None:
-        self.blocks[key] = block
         self.keys[block] = key
+        if self.blocks.setdefault(key, block) != block:
+            self._spares.setdefault(key, set()).add(block)
+
+    def has_twin(self, block: int) -> bool:
+        return self.keys.get(block) in self._spares
 
     def forget(self, block: int) -> bool:
         """Make `block` unfindable, and say whether it was findable."""
         key = self.keys.pop(block, None)
-        if key is not None:
+        if key is None:
+            return False
+        spares = self._spares.get(key)
+        if spares is None:
             del self.blocks[key]
-        return key is not None
+        elif block in spares:
+            spares.remove(block)
+        else:
+            self.blocks[key] = spares.pop()
+        if not spares:
+            self._spares.pop(key, None)
+        return True
 
     def check(self) -> None:
-        inverse = {block: key for key, block in self.blocks.items()}
-        ensure(
-            inverse == self.keys and len(inverse) == len(self.blocks),
-            "the prefix index is not one-to-one",
-        )
+        pairs = [(block, key) for key, block in self.blocks.items()]
+        pairs += [(block, key) for key, spares in self._spares.items() for block in spares]
+        ensure(sorted(pairs) == sorted(self.keys.items()), "the prefix index contradicts itself")
+        ensure(self._spares.keys() <= self.blocks.keys(), "a spare block has no twin")

@@ -215,7 +215,7 @@ class BlockTableManager:
         return CacheStats(
             num_blocks=self.num_blocks,
             num_free_blocks=self.num_free_blocks,
-            num_cached_blocks=len(self._index.keys),
+            num_cached_blocks=len(self._index.blocks),
             num_sequences=len(self._tables),
             num_queried_tokens=self._num_queried_tokens,
             num_hit_tokens=self._num_hit_tokens,
@@ -233,6 +233,7 @@ class BlockTableManager:
             self._index.keys.keys().isdisjoint(self._allocator._blank),
             "a findable block is listed as blank",
         )
+        ensure(not any(map(self._index.has_twin, self._allocator._kept)), "a free block has a twin")
         for seq_id, table in self._tables.items():
             self._check_table(f"sequence {seq_id!r}", table)
 
@@ -273,14 +274,16 @@ class BlockTableManager:
 
     def _drop_blocks(self, table: _Table, num_kept: int) -> None:
         # The tail goes first, and so is evicted first: it is of no use without the head.
-        self._allocator._release(reversed(table.blocks[num_kept:]), keep=self._index.keys)
+        dropped = table.blocks[num_kept:][::-1]
+        for block in filter(self._index.has_twin, dropped):
+            if self._allocator.ref_count(block) == 1:
+                self._index.forget(block)  # its twin is held, and serves as well
+        self._allocator._release(dropped, keep=self._index.keys)
         del table.blocks[num_kept:]
 
     def _publish(self, key: bytes, block: int) -> None:
         twin = self._index.blocks.get(key)
-        if twin is not None:
-            if self._allocator.ref_count(twin):
-                return
+        if twin is not None and not self._allocator.ref_count(twin):
             self._index.forget(twin)  # it would be evicted before the blocks that follow ours
         self._index.forget(block)  # a fork may have named it otherwise
         self._index.add(key, block)

@@ -132,6 +132,33 @@ def test_eviction_takes_blank_blocks_then_the_oldest_tail(tables):
     assert left == [(12, 12), (12, 12), (12, 8), (12, 4), (12, 0), (8, 0), (4, 0), (0, 0)]
 
 
+@pytest.fixture
+def twins(tables):
+    """Two sequences that computed the same two blocks side by side."""
+    for seq_id in "ab":
+        tables.add(seq_id)
+        tables.extend(seq_id, 8)
+        tables.commit(seq_id, PROMPT[:8], start=0)
+    return tables
+
+
+@pytest.mark.parametrize(("leaves", "stays"), ["ab", "ba"])
+@pytest.mark.parametrize("leave", [BlockTableManager.free, lambda t, name: t.truncate(name, 0)])
+def test_a_prefix_is_found_while_any_copy_is_held(twins, leave, leaves, stays):
+    leave(twins, leaves)
+    compute(twins, "filler", [0] * 24)
+    assert twins.add("c", PROMPT) == 8
+    assert twins.block_table("c") == twins.block_table(stays)
+    assert twins.stats().num_evictions == 0
+
+
+def test_only_one_copy_of_a_prefix_is_kept(twins):
+    twins.free("a")
+    twins.free("b")
+    compute(twins, "filler", [0] * 24)
+    assert cached(twins, PROMPT) == 8
+
+
 def test_a_hit_makes_blocks_recent(tables):
     old, new = PROMPT[:5], [token + 50 for token in PROMPT[:5]]
     for tokens in (old, new, old):
