@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import hashlib
 from array import array
 from dataclasses import dataclass
@@ -50,6 +51,12 @@ class Prefix:
             end = len(chain) * size
             chain.append(hashlib.sha256(chain[-1] + self.tokens[end - size : end]).digest())
         return chain[index + 1]
+
+    def num_findable_in(self, other: Prefix) -> int:
+        """How many leading tokens would be a hit, were all of `other` cached."""
+        size = self.block_size
+        blocks = range(min(len(self.tokens) - 1, len(other.tokens)) // size)
+        return size * bisect.bisect(blocks, False, key=lambda i: self.key(i) != other.key(i))
 
     def head(self, length: int) -> Prefix:
         """A copy of the first `length` tokens, with the keys known for them."""

@@ -140,10 +140,9 @@ class Batch:
             self._admit(epoch, None, draft)
             return True
 
-        tokens = sequence.all_tokens()
-        prefix = Prefix(tokens, tables.block_size, [request.root_key])
+        prefix = sequence.prefix()
         shareable = prefix if tables.prefix_caching else None
-        num_needed = -(-len(tokens) // tables.block_size)
+        num_needed = -(-sequence.length // tables.block_size)
         if sequence.may_reuse:
             lookup = tables.lookup(prefix)
             num_needed = lookup.num_blocks_needed
@@ -159,7 +158,7 @@ class Batch:
     def _follows(self, sequence: Sequence, prefix: Prefix | None, num_cached: int) -> bool:
         can_hit_more = num_cached + self._tables.block_size < sequence.length
         work = next_work(sequence, prefix if can_hit_more else None, num_cached)
-        return self._leaders.follow(sequence, work)
+        return self._leaders.follow(sequence, prefix, work)
 
     def _fits(self, num_blocks: int) -> bool:
         headroom = int(HEADROOM * self._tables.num_blocks) if self.running else 0

@@ -7,6 +7,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Literal
 
+from pagedkv.cache.prefix import Prefix
+
 
 @dataclass(slots=True, eq=False)
 class Request:
@@ -20,8 +22,8 @@ class Request:
     stop_token_ids: frozenset[int]
     n: int
     priority: int
-    root_key: bytes
-    """Stands for the salt."""
+    prefix: Prefix
+    """The salted prompt, which is hashed once however often it is looked up."""
     reuse_prefix: bool
     id: Hashable = None
     unfinished: dict[int, Sequence] = field(default_factory=dict)
@@ -62,6 +64,12 @@ class Sequence:
 
     def all_tokens(self) -> array[int]:
         return self.request.prompt + self.output
+
+    def prefix(self) -> Prefix:
+        prompt = self.request.prefix
+        if not self.output:
+            return prompt
+        return Prefix(self.all_tokens(), prompt.block_size, prompt.chain.copy())
 
     def tokens(self, start: int, end: int) -> array[int]:
         prompt = self.request.prompt

@@ -9,7 +9,7 @@ from typing import Any
 
 from pagedkv.cache import BlockTableManager
 from pagedkv.cache.checks import as_ids, as_integer, check_hashable
-from pagedkv.cache.prefix import Salt, root_key
+from pagedkv.cache.prefix import Prefix, Salt, root_key
 from pagedkv.errors import ContextLengthError, InvalidArgumentError, OutOfBlocksError
 from pagedkv.scheduler.batch import Batch
 from pagedkv.scheduler.draft import Draft
@@ -246,7 +246,7 @@ class Scheduler:
             stop_token_ids=_shared_set(tuple(as_ids("stop_token_ids", stop_token_ids))),
             n=as_integer("n", n, low=1, high=MAX_SAMPLES),
             priority=as_integer("priority", priority, low=None),
-            root_key=root_key(salt),
+            prefix=Prefix(prompt, self.tables.block_size, [root_key(salt)]),
             reuse_prefix=reuse_prefix,
         )
 

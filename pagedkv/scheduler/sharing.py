@@ -25,15 +25,17 @@ def next_work(sequence: Sequence, prefix: Prefix | None, num_done: int) -> list[
 @dataclass(slots=True)
 class _Lead:
     prefix: Prefix | None
-    work: list[Work]
-    followers: list[Sequence] = field(default_factory=list)
+    work: list[Work] = field(default_factory=list)
+    followers: dict[Sequence, int] = field(default_factory=dict)
+    """Each waits until the leader has committed so many tokens."""
 
 
 class Leaders:
     """The running sequences that are still catching up, and those that wait to reuse their work.
 
-    A follower is let go whenever its leader commits a chunk or leaves, and then looks again. So
-    it never holds a block that is not written, and never waits for work that nobody is doing.
+    A follower is let go when its leader has committed all that they share, or leaves, and then
+    looks again. So it never holds a block that is not written, never waits for work that nobody is
+    doing, and does not look a long prompt up after every chunk.
     """
 
     def __init__(self) -> None:
@@ -42,39 +44,55 @@ class Leaders:
         self._by_work: dict[Work, Epoch] = {}
 
     def lead(self, epoch: Epoch, prefix: Prefix | None) -> None:
-        """Announce what `epoch` computes next. `prefix` is `None` without a prefix cache."""
-        work = next_work(epoch.sequence, prefix, epoch.num_committed)
-        self._leads[epoch] = _Lead(prefix, work)
-        self._by_work.update(dict.fromkeys(work, epoch))
+        """Let others wait for `epoch`. `prefix` is `None` without a prefix cache."""
+        self._leads[epoch] = _Lead(prefix)
+        self._announce(epoch, next_work(epoch.sequence, prefix, epoch.num_committed))
 
-    def follow(self, sequence: Sequence, work: list[Work]) -> bool:
+    def follow(self, sequence: Sequence, prefix: Prefix | None, work: list[Work]) -> bool:
         """Set `sequence` aside if one that is at least as urgent is doing any of `work`."""
         for item in work:
             leader = self._by_work.get(item)
             if leader and leader.sequence.request.priority <= sequence.request.priority:
-                self._leads[leader].followers.append(sequence)
+                lead = self._leads[leader]
+                if isinstance(item, Request):
+                    lead.followers[sequence] = leader.num_admitted
+                else:
+                    assert prefix is not None
+                    assert lead.prefix is not None
+                    lead.followers[sequence] = prefix.num_findable_in(lead.prefix)
                 self.num_followers += 1
                 return True
         return False
 
     def advance(self, epoch: Epoch) -> list[Sequence]:
-        """Note that `epoch` committed a chunk, and return its followers."""
-        prefix = self._leads[epoch].prefix
-        followers = self.retire(epoch)
-        if epoch.num_committed < epoch.num_admitted:
-            self.lead(epoch, prefix)
-        return followers
+        """Note that `epoch` committed a chunk, and return the followers that wait no longer."""
+        lead, num_done = self._leads[epoch], epoch.num_committed
+        if num_done == epoch.num_admitted:
+            return self.retire(epoch)
+        self._announce(epoch, next_work(epoch.sequence, lead.prefix, num_done))
+        served = [sequence for sequence, end in lead.followers.items() if end <= num_done]
+        for sequence in served:
+            del lead.followers[sequence]
+        self.num_followers -= len(served)
+        return served
 
     def retire(self, epoch: Epoch) -> list[Sequence]:
         """Note that `epoch` leads no more, if it did, and return its followers."""
-        lead = self._leads.pop(epoch, None)
-        if lead is None:
+        if epoch not in self._leads:
             return []
+        self._announce(epoch, [])
+        followers = self._leads.pop(epoch).followers
+        self.num_followers -= len(followers)
+        return list(followers)
+
+    def _announce(self, epoch: Epoch, work: list[Work]) -> None:
+        """Say what `epoch` computes next, in place of what it did."""
+        lead = self._leads[epoch]
         for item in lead.work:
             if self._by_work.get(item) is epoch:
                 del self._by_work[item]
-        self.num_followers -= len(lead.followers)
-        return lead.followers
+        lead.work = work
+        self._by_work.update(dict.fromkeys(work, epoch))
 
 
 class HeldPrompts:

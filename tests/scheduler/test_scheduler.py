@@ -263,6 +263,18 @@ class TestSharing:
             loop.add(request_id, text(9, first), max_tokens=1)
         assert loop.launch().request_ids == (0, 2)
 
+    def test_a_follower_starts_as_soon_as_the_common_part_is_written(self):
+        loop = Loop(max_num_batched_tokens=8)
+        loop.add("long", text(80), max_tokens=1)
+        loop.add("branch", text(24) + text(9, 500), max_tokens=1)
+        loop.drain()
+        admitted = {
+            new.request_id: (number, new.num_cached_tokens)
+            for number, step in enumerate(loop.steps)
+            for new in step.admissions
+        }
+        assert admitted == {"long": (0, 0), "branch": (3, 24)}
+
     @pytest.mark.parametrize("num_landed", [0, 1])
     def test_cancelling_the_first_of_two_equal_prompts(self, num_landed):
         loop = Loop(max_num_batched_tokens=6)
@@ -362,13 +374,8 @@ def test_a_step_counts_the_blocks_that_its_rows_share():
     assert {step.num_shared_blocks for step in loop.steps} == {0, 2, 4}
 
 
-def lines_in_one_step(*, num_running, num_waiting=0, num_blocks=4000):
-    """The lines of Python that a schedule and a commit execute: a clock without noise."""
-    loop = Loop(num_blocks=num_blocks, max_num_seqs=num_running, max_num_batched_tokens=9999)
-    scheduler = loop.scheduler
-    for request_id in range(num_running + num_waiting):
-        scheduler.add(request_id, [request_id] * 4, max_tokens=9)
-    scheduler.commit(scheduler.schedule(), [0] * num_running)
+def count_lines(function):
+    """The lines of Python that `function` executes: a clock without noise."""
     count = 0
 
     def trace(*_):
@@ -379,10 +386,50 @@ def lines_in_one_step(*, num_running, num_waiting=0, num_blocks=4000):
     previous = sys.gettrace()
     sys.settrace(trace)
     try:
-        scheduler.commit(scheduler.schedule(), [0] * num_running)
+        function()
     finally:
         sys.settrace(previous)
     return count
+
+
+def lines_in_one_step(*, num_running, num_waiting=0, num_blocks=4000):
+    loop = Loop(num_blocks=num_blocks, max_num_seqs=num_running, max_num_batched_tokens=9999)
+    scheduler = loop.scheduler
+    for request_id in range(num_running + num_waiting):
+        scheduler.add(request_id, [request_id] * 4, max_tokens=9)
+    scheduler.commit(scheduler.schedule(), [0] * num_running)
+    return count_lines(lambda: scheduler.commit(scheduler.schedule(), [0] * num_running))
+
+
+def lines_to_finish(prompts, *, n, prefix_caching):
+    scheduler = Loop(num_blocks=9999, max_model_len=9999, prefix_caching=prefix_caching).scheduler
+    for request_id, prompt in enumerate(prompts):
+        scheduler.add(request_id, prompt, max_tokens=2, n=n)
+
+    def finish():
+        while step := scheduler.schedule():
+            scheduler.commit(step, [0] * step.num_samples)
+
+    return count_lines(finish)
+
+
+@pytest.mark.parametrize(
+    ("make_prompts", "n", "prefix_caching"),
+    [
+        (lambda length: [text(length)], 6, True),
+        (lambda length: [text(length)], 6, False),
+        (lambda length: [text(length)] * 6, 1, True),
+        (lambda length: [text(length) + text(length // 4, i) for i in range(6)], 1, True),
+        (lambda length: [text(length * i // 6) for i in range(1, 7)], 2, True),
+    ],
+    ids=["samples", "samples uncached", "equal", "own endings", "nested"],
+)
+def test_sharing_a_prompt_costs_in_proportion_to_its_length(make_prompts, n, prefix_caching):
+    short, long = (
+        lines_to_finish(make_prompts(length), n=n, prefix_caching=prefix_caching)
+        for length in (300, 3000)
+    )
+    assert long < 11 * short
 
 
 def test_a_step_costs_in_proportion_to_the_batch_alone():
