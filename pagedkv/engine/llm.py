@@ -58,7 +58,7 @@ class LLM(FromEngineArgs):
         )
         try:
             # Those that may run longest start first, so that fewer steps run nearly empty.
-            for request in sorted(requests, key=lambda item: -(item.params.max_tokens or math.inf)):
+            for request in sorted(requests, key=_most_tokens, reverse=True):
                 self.llm_engine.submit(request)
             return self._run(requests, use_tqdm)
         except BaseException:
@@ -138,6 +138,10 @@ class LLM(FromEngineArgs):
                     finished[output.request_id] = output
                     bar.update()
         return [finished[request.request_id] for request in requests]
+
+
+def _most_tokens(request: Request) -> float:
+    return math.inf if request.params.max_tokens is None else request.params.max_tokens
 
 
 def _one_for_each(name: str, given: Any, count: int) -> Sequence[Any]:

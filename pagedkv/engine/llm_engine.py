@@ -29,10 +29,15 @@ from pagedkv.engine.pool import allocated_bytes, start_runner
 from pagedkv.engine.prompts import PromptReader, PromptType
 from pagedkv.engine.request import Request
 from pagedkv.engine.runner import LaunchedStep, Runner
-from pagedkv.engine.sampling.params import SamplingParams, checked_params, ending_token_ids
+from pagedkv.engine.sampling.params import (
+    SamplingParams,
+    checked_params,
+    ending_token_ids,
+    only_scores,
+)
 from pagedkv.engine.text.detokenizer import Vocabulary
 from pagedkv.errors import CheckpointError, EngineStoppedError, InvalidArgumentError
-from pagedkv.scheduler import Scheduler, Step
+from pagedkv.scheduler import NO_TOKEN, Scheduler, Step
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -164,7 +169,9 @@ class LLMEngine(FromEngineArgs):
             max_logprobs=self._max_logprobs,
             defaults=self._defaults,
         )
-        checked = self._prompts.read(prompt)
+        checked = self._prompts.read(prompt, needs_output=not only_scores(params))
+        if len(checked.token_ids) == self.max_model_len:
+            params.max_tokens = 0
         state = RequestState(request_id, checked.text, checked.token_ids, params, self._vocabulary)
         endings = ending_token_ids(params, self._eos_token_ids)
         request = Request(request_id, checked, params, priority, endings, state)
@@ -304,11 +311,14 @@ class LLMEngine(FromEngineArgs):
             scores.deliver()
         for key, sample, token_id, reason, entry in self._scheduler.commit(launched.step, tokens):
             request = cast(Request, key)
+            self._changed[request] = None
+            if token_id == NO_TOKEN:
+                request.state.finish("length")
+                continue
             count = request.params.logprobs
             scored = None if logprobs is None or count is None else logprobs.entry(entry, count)
             if request.state.append(sample, token_id, reason, scored) and reason is None:
                 self._scheduler.finish(request, sample=sample)  # a stop string
-            self._changed[request] = None
         self._committing = None
 
     def _take_outputs(self, taken: dict[Request, RequestOutput]) -> None:

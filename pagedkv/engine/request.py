@@ -31,7 +31,7 @@ class Request:
             "max_tokens": self.params.max_tokens,
             "min_tokens": self.params.min_tokens,
             "stop_token_ids": self.ending_token_ids,
-            "n": self.params.n,
+            "n": 1 if self.params.max_tokens == 0 else self.params.n,  # all would be the same
             "priority": self.priority,
             "salt": self.prompt.salt,
             "reuse_prefix": self.params.prompt_logprobs is None,  # a cached token has no logits

@@ -68,7 +68,7 @@ class Scorer:
             # The state at each position scores the token at the next.
             start = step.start_positions[entry] + 1
             stop = min(start + step.query_lens[entry], len(request.prompt.token_ids))
-            if entry < step.num_samples:
+            if stop == len(request.prompt.token_ids):
                 del self._prompts[row]
             if start < stop:
                 first = step.query_starts[entry]

@@ -304,6 +304,8 @@ def test_a_detail_that_is_left_out_gets_a_warning(template, fields, what):
         ({"content": "a", "tool_calls": "f"}, {}, "tool_calls"),
         ({"content": "a", "tool_calls": [{}]}, {}, "tool_calls"),
         ({"content": "a", "tool_calls": [{"name": "f", "arguments": "{"}]}, {}, "not JSON"),
+        ({"content": "a"} | {str(key): 1 for key in range(65)}, {}, "kinds of field"),
+        ({"content": "a"}, {"chat_template": "{{ prompt }}"}, "all of the messages"),
         ({"content": "a"}, {"truncation": True}, "truncation"),
     ],
 )

@@ -40,6 +40,8 @@ class Masks:
         return f"{self._secret}{len(self._pieces) - 1}~"
 
     def restore(self, text: str) -> str:
+        if not self._pieces:
+            return text
         return re.sub(self._secret + "([0-9]+)~", lambda mask: self._pieces[int(mask[1])], text)
 
 
@@ -56,6 +58,7 @@ class Escaper:
         self._beginnings = {
             token.content[:end] for token in controls for end in range(1, len(token.content))
         }
+        self._initials = {token.content[0] for token in controls}
         self._longest = max(map(len, self._beginnings), default=0)
 
         literal = [AddedToken(token.content, normalized=False) for token in controls]
@@ -97,6 +100,8 @@ class Escaper:
         if not isinstance(value, str):
             return value
         check_encodable(value)
+        if len(self._finders) == 1 and not any(each in value for each in self._initials):
+            return value
         for finder in self._finders:
             pieces = finder.split(value)
             value = "".join(

@@ -1,6 +1,5 @@
 """Find the parts of a conversation that a template leaves out. It never says so itself."""
 
-import re
 import reprlib
 import secrets
 from collections.abc import Callable, Iterator
@@ -10,6 +9,8 @@ from pagedkv.engine.chat.messages import Message, function_of
 from pagedkv.errors import InvalidArgumentError
 
 Render = Callable[[list[Message], dict[str, Any]], str]
+
+MAX_FIELDS = 64  # counted for each role. Each takes a rendering of the whole conversation.
 
 _CHECKED_BY_TAGS = {"role", "content", "tool_calls"}
 _LINKS = {"tool_call_id"}  # most templates pair a call with its result by their order
@@ -29,18 +30,28 @@ def find_omissions(
     for name in ("tools", "documents"):
         if options.get(name) and _gives(text, render, messages, _without(options, name)):
             yield Omission(f"the {name}", True)
-    fields = {(each["role"], key): None for each in messages for key in each if each[key] != ""}
+    fields = {
+        (each["role"], key): None
+        for each in messages
+        for key, value in each.items()
+        if key not in _CHECKED_BY_TAGS
+        and key not in _LINKS
+        and not (isinstance(value, str) and not value)
+    }
+    if len(fields) > MAX_FIELDS:
+        raise InvalidArgumentError(
+            f"messages have more than {MAX_FIELDS} kinds of field beside 'role' and 'content'"
+        )
     for role, key in fields:
-        if key not in _CHECKED_BY_TAGS and key not in _LINKS:
-            fewer = [_without(each, key) if each["role"] == role else each for each in messages]
-            if _gives(text, render, fewer, options):
-                what = f"the {reprlib.repr(key)} of messages with the role {reprlib.repr(role)}"
-                yield Omission(what, key in _ESSENTIAL_FIELDS)
+        fewer = [_without(each, key) if each["role"] == role else each for each in messages]
+        if _gives(text, render, fewer, options):
+            what = f"the {reprlib.repr(key)} of messages with the role {reprlib.repr(role)}"
+            yield Omission(what, key in _ESSENTIAL_FIELDS)
 
 
 def _lost_tags(render: Render, messages: list[Message], options: dict[str, Any]) -> list[Omission]:
     """Searching for a message's own text would prove nothing: "a" is in "assistant" too."""
-    secret = f"{secrets.randbits(64)}0"
+    secret = f"_{secrets.randbits(64)}_"
     expected: list[Omission] = []
 
     def tag(text: str, omission: Omission) -> str:
@@ -63,8 +74,8 @@ def _lost_tags(render: Render, messages: list[Message], options: dict[str, Any])
                 for call in message["tool_calls"]
             ]
         tagged.append(message)
-    found = set(map(int, re.findall(secret + "([0-9]+)_", render(tagged, options))))
-    return [omission for index, omission in enumerate(expected) if index not in found]
+    found = {rest.partition("_")[0] for rest in render(tagged, options).split(secret)[1:]}
+    return [omission for index, omission in enumerate(expected) if str(index) not in found]
 
 
 def _renamed(call: dict[str, Any], name: str) -> dict[str, Any]:

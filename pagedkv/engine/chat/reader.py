@@ -71,12 +71,16 @@ class ChatReader:
                 options["documents"] = escaper.mask(options["documents"], masks)
         self._suit_arguments(messages, options)
         rendered = self._render(messages, options)
-        _report_omissions(self._render, messages, options, rendered, is_callers_template)
-        if not masks:  # a template writes BOS itself where the model wants one
-            return rendered, self._prompts.encode(rendered, add_special_tokens=False)
+        if not rendered:
+            raise InvalidArgumentError("the chat template leaves out all of the messages")
         text = masks.restore(rendered)
-        self._prompts.check_text(text)
-        return text, escaper.encode(rendered, masks)
+        if masks:
+            self._prompts.check_text(text)
+            token_ids = escaper.encode(rendered, masks)
+        else:  # a template writes BOS itself where the model wants one
+            token_ids = self._prompts.encode(text, add_special_tokens=False)
+        _report_omissions(self._render, messages, options, rendered, is_callers_template)
+        return text, token_ids
 
     def _read_with_mistral(
         self, messages: list[Message], options: dict[str, Any]

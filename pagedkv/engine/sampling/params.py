@@ -115,7 +115,9 @@ class SamplingParams:
 
     def _check_stopping(self) -> None:
         if self.max_tokens is not None:
-            self.max_tokens = _integer("max_tokens", self.max_tokens, 1, MAX_COUNT)
+            self.max_tokens = _integer("max_tokens", self.max_tokens, 0, MAX_COUNT)
+        if self.max_tokens == 0 and self.prompt_logprobs is None:
+            _refuse("max_tokens", "at least 1, unless the prompt is scored (prompt_logprobs)", 0)
         self.min_tokens = _integer("min_tokens", self.min_tokens, 0, MAX_COUNT)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             _refuse("min_tokens", f"at most max_tokens ({self.max_tokens})", self.min_tokens)
@@ -175,6 +177,12 @@ def checked_params(
             _refuse(name + note, f"at most max_logprobs ({max_logprobs})", max(asked, count))
         setattr(params, name, count)
     return params
+
+
+def only_scores(params: SamplingParams) -> bool:
+    """Whether the prompt's logprobs are all that is wanted. In vLLM that takes `max_tokens=1`."""
+    needs_no_token = params.max_tokens in (0, 1) and params.min_tokens == 0
+    return needs_no_token and params.prompt_logprobs is not None
 
 
 def count_logprobs(asked: int, vocab_size: int) -> int:
