@@ -10,9 +10,9 @@ import reprlib
 import uuid
 import weakref
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from pagedkv.engine.lanes import ITEM_SIZE, Lanes, size_of
 from pagedkv.engine.llm_engine import EngineStats, LLMEngine
 from pagedkv.engine.options import is_integer
 from pagedkv.engine.outputs import RequestOutput
@@ -24,7 +24,6 @@ from pagedkv.engine.worker import Ticket, Worker
 from pagedkv.errors import InvalidArgumentError
 
 DEFAULT_MAX_QUEUE_SIZE = 4096
-NUM_TOKENIZER_THREADS = 4  # so that one long prompt does not hold up the short ones
 
 Result = TypeVar("Result")
 
@@ -47,7 +46,7 @@ class AsyncLLMEngine:
         if (tokenizer := self._engine.get_tokenizer()) is not None:
             # The first call may change the tokenizer's settings, which no two threads may do.
             tokenizer.encode("a")
-        self._tokenizers = ThreadPoolExecutor(NUM_TOKENIZER_THREADS, "pagedkv-tokenizer")
+        self._tokenizers = Lanes()
         self._worker = Worker(self._engine, max_queue_size)
         weakref.finalize(self, self._worker.stop)  # also runs when the interpreter exits
 
@@ -96,7 +95,9 @@ class AsyncLLMEngine:
         tickets = [Ticket(_checked_id(request_id), params.n, stream) for request_id in prompts]
         self._worker.reserve(tickets)
         try:
-            requests = await self._in_thread(lambda: self._make_requests(prompts, params, priority))
+            requests = await self._in_thread(
+                lambda: self._make_requests(prompts, params, priority), _work_in(prompts, params)
+            )
             self._worker.start(tickets, requests)
         except BaseException:
             stream.close()
@@ -111,7 +112,8 @@ class AsyncLLMEngine:
     ) -> dict[str, Any]:
         """The prompt that asks for the next message of a conversation."""
         return await self._in_thread(
-            lambda: self._engine.chat_prompt(messages, chat_template_kwargs=chat_template_kwargs)
+            lambda: self._engine.chat_prompt(messages, chat_template_kwargs=chat_template_kwargs),
+            size_of(messages, chat_template_kwargs),
         )
 
     async def abort(self, request_ids: str | Iterable[str]) -> None:
@@ -120,9 +122,10 @@ class AsyncLLMEngine:
         ids: Any = request_ids if is_many else [request_ids]
         await asyncio.wrap_future(self._worker.abort([_checked_id(each) for each in ids]))
 
-    async def reset_prefix_cache(self) -> None:
-        """Forget every cached prefix. Running requests keep their blocks."""
+    async def reset_prefix_cache(self) -> bool:
+        """Forget every cached prefix, and return `True`. Running requests keep their blocks."""
         await asyncio.wrap_future(self._worker.call(self._engine.reset_prefix_cache))
+        return True
 
     async def check_health(self) -> None:
         """Raise `EngineStoppedError` if the engine has failed or has been shut down."""
@@ -140,13 +143,13 @@ class AsyncLLMEngine:
         self._worker.stop()
         self._tokenizers.shutdown()
 
-    async def _in_thread(self, function: Callable[[], Result]) -> Result:
+    async def _in_thread(self, function: Callable[[], Result], size: int) -> Result:
         def run() -> Result:
             self._worker.check_health()  # so that a shutdown need not wait for a backlog
             return function()
 
         try:
-            future = self._tokenizers.submit(run)
+            future = self._tokenizers.submit(run, size)
         except RuntimeError:  # the pool has been shut down
             self._worker.check_health()
             raise
@@ -157,6 +160,7 @@ class AsyncLLMEngine:
     ) -> list[Request]:
         requests = []
         for index, (request_id, prompt) in enumerate(prompts.items()):
+            self._worker.check_health()
             try:
                 request = self._engine.make_request(request_id, prompt, params, priority=priority)
             except InvalidArgumentError as error:
@@ -165,6 +169,17 @@ class AsyncLLMEngine:
                 raise type(error)(f"prompts[{index}]: {error}") from None
             requests.append(request)
         return requests
+
+
+def _work_in(prompts: Mapping[str, PromptType], params: SamplingParams) -> int:
+    each_prompt = ITEM_SIZE * params.n + size_of(params.stop)
+    return size_of(*map(_to_be_read, prompts.values())) + each_prompt * len(prompts)
+
+
+def _to_be_read(prompt: PromptType) -> object:
+    """The text of a prompt that comes with its token ids is not tokenised again."""
+    token_ids = prompt.get("prompt_token_ids") if isinstance(prompt, Mapping) else None
+    return prompt if token_ids is None else token_ids
 
 
 def _own_copy(params: object) -> SamplingParams:

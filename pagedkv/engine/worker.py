@@ -38,7 +38,7 @@ class Worker:
         self._owed: set[Ticket] = set()  # until their readers have a last output, or have left
         self._queue_size = 0
         self._error: EngineStoppedError | None = None
-        self._commands: queue.SimpleQueue[tuple[Callable[[], None], Future[None]] | None]
+        self._commands: queue.SimpleQueue[tuple[Callable[[], object], Future[None]] | None]
         self._commands = queue.SimpleQueue()
 
         # Only the thread touches these.
@@ -92,7 +92,7 @@ class Worker:
             self._owed.difference_update(tickets)
             self._withdraw(tickets)
 
-    def call(self, command: Callable[[], None]) -> Future[None]:
+    def call(self, command: Callable[[], object]) -> Future[None]:
         """The future is done once the thread has run `command`, or has stopped."""
         done: Future[None] = Future()
         done.set_running_or_notify_cancel()  # so that a cancelled caller cannot cancel it

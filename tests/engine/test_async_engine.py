@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from pagedkv import LLM, AsyncLLMEngine, QueueFullError, RequestOutputKind, SamplingParams
+from pagedkv.engine.lanes import LANE_LIMITS, size_of
 from pagedkv.engine.prompts import PromptReader
 from pagedkv.errors import EngineStoppedError, InvalidArgumentError
 from tests.engine.gated import SMALL, GatedToy, until
@@ -89,7 +90,7 @@ def test_a_slow_reader_holds_one_merged_output_and_stalls_nobody(engine, llm, ki
         assert (await collect(engine.generate("other", SHORT)))[-1].finished
         await engine.reset_prefix_cache()  # comes after the start, so stats have seen it
         await until(lambda: is_empty(engine))
-        await engine.reset_prefix_cache()  # and this after the last delivery
+        assert await engine.reset_prefix_cache() is True  # and this after the last delivery
         return await collect(stream)
 
     [output] = asyncio.run(main())
@@ -173,6 +174,52 @@ def test_the_loop_runs_during_tokenising_and_an_abort_then_is_not_lost(engine, m
     aborted, heir = asyncio.run(main())
     assert (aborted.prompt, tokens_of(aborted)) == ("slow", [("", [], "abort")])
     assert (heir.prompt, heir.finished) == ("heir", False)
+
+
+@pytest.mark.parametrize("kind", ["prompt", "batch", "chat"])
+def test_long_prompts_do_not_hold_up_short_ones(engine, monkeypatch, kind):
+    entered, gate, check = threading.Event(), threading.Event(), PromptReader.check_text
+
+    def slow_check(self, text):
+        if "slow" in text:
+            entered.set()
+            gate.wait()
+            raise InvalidArgumentError("too slow")
+        check(self, text)
+
+    def long_job(name):
+        if kind == "chat":
+            return engine.chat_prompt([{"role": "user", "content": "slow " * 1000}] * 20)
+        if kind == "batch":
+            return engine.submit({f"{name}-{index}": "slow " * 200 for index in range(100)})
+        return engine.submit({name: "slow " * 20_000})
+
+    async def short_jobs():
+        chat = await engine.chat_prompt([{"role": "user", "content": "Hello"}])
+        return [await collect(engine.generate(each, SHORT)) for each in ("Hello", [1, 2], chat)]
+
+    async def main():
+        long = asyncio.gather(*(long_job(str(name)) for name in range(8)), return_exceptions=True)
+        try:
+            await until(entered.is_set)
+            short = asyncio.create_task(short_jobs())
+            await until(short.done)
+        finally:
+            gate.set()
+        return await short, await long
+
+    monkeypatch.setattr(PromptReader, "check_text", slow_check)
+    short, long = asyncio.run(main())
+    assert [outputs[-1].finished for outputs in short] == [True] * 3
+    assert all("too slow" in str(error) for error in long)
+
+
+def test_any_value_has_a_size_even_one_that_holds_itself():
+    endless = []
+    endless.append(endless)
+    assert size_of(endless) > LANE_LIMITS[-1]
+    assert size_of(None, 7, torch.tensor(7)) == 0
+    assert size_of([1] * 800) == size_of(torch.ones(800)) == size_of("a" * 100) == 100
 
 
 @pytest.mark.parametrize(
