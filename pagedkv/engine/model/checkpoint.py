@@ -4,9 +4,9 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from pagedkv.engine.model.settings import Settings, warn
+from pagedkv.engine.model.settings import Settings, unreadable, warn
 from pagedkv.errors import CheckpointError
 
 CONFIG = "config.json"
@@ -21,7 +21,7 @@ BPE_FILES = ("vocab.json", "merges.txt")
 VOCABULARIES = (TOKENIZER, TEKKEN, SENTENCEPIECE, *BPE_FILES)
 TOKENIZER_SETTINGS = (TOKENIZER_CONFIG, "special_tokens_map.json", "added_tokens.json")
 CHAT_TEMPLATE = "chat_template.jinja"
-NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
+TEMPLATE_FOLDER = "additional_chat_templates"
 SMALL_FILES = (
     CONFIG,
     GENERATION_CONFIG,
@@ -29,8 +29,13 @@ SMALL_FILES = (
     TOKENIZER,
     *TOKENIZER_SETTINGS,
     CHAT_TEMPLATE,
-    NAMED_TEMPLATES,
+    f"{TEMPLATE_FOLDER}/*.jinja",
 )
+
+
+class WeightFiles(NamedTuple):
+    paths: list[Path]
+    weight_map: dict[str, str]  # of a sharded model: the name of the file that holds each weight
 
 
 class Checkpoint:
@@ -66,27 +71,50 @@ class Checkpoint:
             return list(filter(self.has, (SENTENCEPIECE, *BPE_FILES)))
         return list(BPE_FILES) if self.has(BPE_FILES[0]) else []
 
-    def weight_files(self) -> list[Path]:
-        # A model that was saved whole over a sharded one leaves the old index behind.
-        sharded = (self.folder / WEIGHTS_INDEX).exists() and not (self.folder / WEIGHTS).exists()
-        names = self._shard_names() if sharded else [WEIGHTS]
-        if self.commit and not all((self.folder / name).exists() for name in names):
-            self._download(names, self.commit, show_progress=True)
-        if not sharded and not (self.folder / WEIGHTS).exists():
+    def named_templates(self) -> list[str]:
+        folder = self.folder / TEMPLATE_FOLDER
+        try:
+            names = os.listdir(folder) if self.has(TEMPLATE_FOLDER) else []
+        except OSError as error:
+            raise unreadable(folder, error) from error
+        # macOS leaves a "._" file beside each one that it copies to another system.
+        templates = [name for name in names if name.endswith(".jinja") and name[:2] != "._"]
+        return [f"{TEMPLATE_FOLDER}/{name}" for name in sorted(templates)]
+
+    def weight_files(self) -> WeightFiles:
+        """A model that was saved whole over a sharded one leaves the old index behind."""
+        index = self._index() if self.has(WEIGHTS_INDEX) and not self.has(WEIGHTS) else {}
+        shards = sorted(set(index.values()))
+        self._fetch_weights(shards)
+        if self.has(WEIGHTS):
+            if self.has(WEIGHTS_INDEX) and (self.folder / WEIGHTS).exists() and not self.commit:
+                warn(f"{self.folder / WEIGHTS_INDEX} is ignored, since {WEIGHTS} is beside it")
+            return WeightFiles([self.folder / WEIGHTS], {})
+        if not shards:
             raise CheckpointError(
                 f"the model {self.name!r} has neither {WEIGHTS} nor {WEIGHTS_INDEX}; "
                 "other weight formats are not supported"
             )
-        return [self.folder / name for name in names]
+        return WeightFiles([self.folder / name for name in shards], index)
 
-    def _shard_names(self) -> list[str]:
+    def _fetch_weights(self, shards: list[str]) -> None:
+        def are_here(names: list[str]) -> bool:
+            return bool(names) and all((self.folder / name).exists() for name in names)
+
+        if not self.commit or are_here([WEIGHTS]) or are_here(shards):
+            return
+        self._download([WEIGHTS], self.commit, show_progress=True)
+        if shards and not are_here([WEIGHTS]):
+            self._download(shards, self.commit, show_progress=True)
+
+    def _index(self) -> dict[str, str]:
         weight_map = Settings.read(self.folder / WEIGHTS_INDEX).section("weight_map")
         if not weight_map.values:
             raise CheckpointError(f"{weight_map.source} is missing or empty")
         for weight, name in weight_map.values.items():
             if not isinstance(name, str) or Path(name).name != name:
                 raise weight_map.wrong(weight, "the name of a file in the same folder")
-        return sorted(set(weight_map.values.values()))
+        return weight_map.values
 
     def _download_or_use_cache(self, patterns: Sequence[str], revision: str | None) -> Path:
         """Without the hub, a cache that lacks some of the files will do, as in transformers."""

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from pagedkv.engine.model.checkpoint import WEIGHTS, WEIGHTS_INDEX
 from pagedkv.engine.model.rotary import Rotary, read_rotary
 from pagedkv.engine.model.settings import Settings
 from pagedkv.errors import CheckpointError
@@ -69,12 +70,7 @@ def read_config(given: Settings) -> DecoderConfig:
     """Check a config.json, and refuse by name whatever the decoder would get wrong."""
     kind = _model_type(given)
     config = Settings(ARCHITECTURES[kind].defaults | given.values, given.source)
-    if config.get("quantization_config"):
-        raise CheckpointError(
-            f"{config.source} has a quantization_config, but quantised weights are not supported"
-        )
-    if config.get("hidden_act", "silu") not in ("silu", "swish"):
-        raise config.wrong("hidden_act", "silu")
+    _refuse_unsupported(config)
     hidden_size, num_heads = config.count("hidden_size"), config.count("num_attention_heads")
     num_kv_heads = config.count("num_key_value_heads", num_heads)
     if num_heads % num_kv_heads:
@@ -104,6 +100,22 @@ def read_config(given: Settings) -> DecoderConfig:
         dtype=DTYPES.get(str(stored_dtype), torch.bfloat16),
         eos_token_ids=config.token_ids("eos_token_id"),
     )
+
+
+def _refuse_unsupported(config: Settings) -> None:
+    """Keys with which transformers would run another model than ours."""
+    if config.get("quantization_config"):
+        raise CheckpointError(
+            f"{config.source} has a quantization_config, but quantised weights are not supported"
+        )
+    if config.get("per_layer_config"):
+        raise config.wrong("per_layer_config", "empty")
+    if not config.flag("is_causal", True):
+        raise config.wrong("is_causal", "true")
+    if config.get("hidden_act", "silu") not in ("silu", "swish"):
+        raise config.wrong("hidden_act", "silu")
+    if config.get("transformers_weights", WEIGHTS) not in (WEIGHTS, WEIGHTS_INDEX):
+        raise config.wrong("transformers_weights", f"{WEIGHTS} or {WEIGHTS_INDEX}")
 
 
 def _model_type(config: Settings) -> str:

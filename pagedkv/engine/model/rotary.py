@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pagedkv.engine.model.rope_keys import ORIGINAL, THETA, TYPE, gather_rope_keys
 from pagedkv.engine.model.settings import Settings
-from pagedkv.errors import CheckpointError
 
 
 class Rotary(NamedTuple):
@@ -28,26 +28,10 @@ class Rotary(NamedTuple):
 
 def read_rotary(config: Settings, head_dim: int) -> Rotary:
     """Read `rope_parameters`, or the `rope_theta` and `rope_scaling` of older checkpoints."""
-    section = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
-    inherited = {
-        "rope_theta": config.get("rope_theta", 10_000),
-        "partial_rotary_factor": config.get("partial_rotary_factor"),
-        "rope_type": section.get("type", "default"),
-    }
-    settings = Settings(inherited | section.values, section.source)
-    if any(isinstance(value, dict) for value in section.values.values()):
-        raise CheckpointError(f"{section.source}: RoPE that differs by layer is not supported")
-    if settings.number("partial_rotary_factor", 1) != 1:
-        raise settings.wrong("partial_rotary_factor", "1")
-    kind = settings.get("rope_type")
-    if not isinstance(kind, str) or kind not in _VARIANTS:
-        raise settings.wrong("rope_type", f"one of {', '.join(_VARIANTS)}")
-    base = settings.number("rope_theta")
-    if base <= 1:
-        raise settings.wrong("rope_theta", "above 1")
+    settings = gather_rope_keys(config, {kind: each.keys for kind, each in _VARIANTS.items()})
     exponents = torch.arange(0, head_dim, 2, dtype=torch.float32, device="cpu") / head_dim
-    plain = Rotary(1 / base**exponents, config.count("max_position_embeddings"))
-    return _VARIANTS[kind](plain, settings)
+    plain = Rotary(1 / settings.number(THETA) ** exponents, config.count("max_position_embeddings"))
+    return _VARIANTS[settings.get(TYPE)].stretch(plain, settings)
 
 
 def _unchanged(plain: Rotary, settings: Settings) -> Rotary:
@@ -61,7 +45,7 @@ def _linear(plain: Rotary, settings: Settings) -> Rotary:
 
 def _llama3(plain: Rotary, settings: Settings) -> Rotary:
     """Slow down the pairs that made few turns over the original context."""
-    original = settings.count("original_max_position_embeddings", plain.num_positions)
+    original = settings.count(ORIGINAL, plain.num_positions)
     few, many = settings.number("low_freq_factor"), settings.number("high_freq_factor")
     turns = plain.frequencies * original / (2 * math.pi)
     slowing = 1 - _ramp(turns, few, many)
@@ -70,16 +54,16 @@ def _llama3(plain: Rotary, settings: Settings) -> Rotary:
 
 def _yarn(plain: Rotary, settings: Settings) -> Rotary:
     """As llama3, but blended by pair index, and with sharper attention (arXiv 2309.00071)."""
-    original = settings.count("original_max_position_embeddings", plain.num_positions)
+    original = settings.count(ORIGINAL, plain.num_positions)
     factor = settings.number("factor", plain.num_positions / original)
     num_pairs = len(plain.frequencies)
 
     def pair_that_makes(turns: float) -> float:
-        return num_pairs * math.log(original / (2 * math.pi * turns), settings.number("rope_theta"))
+        return num_pairs * math.log(original / (2 * math.pi * turns), settings.number(THETA))
 
     first = pair_that_makes(settings.number("beta_fast", 32))
     last = pair_that_makes(settings.number("beta_slow", 1))
-    if settings.flag("truncate", True):
+    if settings.flag("truncate", "truncate" not in settings.values):  # null is false
         first, last = math.floor(first), math.ceil(last)
     pairs = torch.arange(num_pairs, dtype=torch.float32, device="cpu")
     slowing = _ramp(pairs, max(first, 0), min(last, 2 * num_pairs - 1))
@@ -107,10 +91,17 @@ def _slow_down(plain: Rotary, factor: float, shares: Tensor) -> Tensor:
     return torch.lerp(plain.frequencies, plain.frequencies / factor, shares)
 
 
-_VARIANTS: dict[str, Callable[[Rotary, Settings], Rotary]] = {
-    "default": _unchanged,
-    "linear": _linear,
-    "dynamic": _unchanged,  # it only differs past max_position_embeddings, which stays the limit
-    "llama3": _llama3,
-    "yarn": _yarn,
+class _Variant(NamedTuple):
+    stretch: Callable[[Rotary, Settings], Rotary]
+    keys: tuple[str, ...]
+
+
+_YARN_KEYS = ("beta_fast", "beta_slow", "truncate", "attention_factor", "mscale", "mscale_all_dim")
+_VARIANTS = {
+    "default": _Variant(_unchanged, ()),
+    "linear": _Variant(_linear, ("factor",)),
+    # It only differs past max_position_embeddings, which stays the limit.
+    "dynamic": _Variant(_unchanged, ("factor",)),
+    "llama3": _Variant(_llama3, ("factor", ORIGINAL, "low_freq_factor", "high_freq_factor")),
+    "yarn": _Variant(_yarn, ("factor", ORIGINAL, *_YARN_KEYS)),
 }

@@ -71,8 +71,12 @@ def read_file(path: Path) -> bytes:
     try:
         return path.read_bytes()
     except OSError as error:
-        link = f" (it is a link to {path.readlink()})" if os.path.islink(path) else ""
-        raise CheckpointError(f"cannot read {path}: {error.strerror}{link}") from error
+        raise unreadable(path, error) from error
+
+
+def unreadable(path: Path, error: OSError) -> CheckpointError:
+    link = f" (it is a link to {path.readlink()})" if os.path.islink(path) else ""
+    return CheckpointError(f"cannot read {path}: {error.strerror or error}{link}")
 
 
 def warn(message: str) -> None:

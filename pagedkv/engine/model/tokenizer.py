@@ -11,7 +11,6 @@ from pagedkv.engine.model import toy
 from pagedkv.engine.model.checkpoint import (
     CHAT_TEMPLATE,
     CONFIG,
-    NAMED_TEMPLATES,
     SENTENCEPIECE,
     TEKKEN,
     TOKENIZER,
@@ -53,8 +52,7 @@ def read_tokenizer(checkpoint: Checkpoint) -> Any:
     if not vocabulary:
         return None
     names = [*vocabulary, *filter(checkpoint.has, (*TOKENIZER_SETTINGS, CHAT_TEMPLATE, CONFIG))]
-    for path in checkpoint.folder.glob(NAMED_TEMPLATES):
-        names.append(str(path.relative_to(checkpoint.folder)))
+    names += checkpoint.named_templates()
     settings = checkpoint.optional_settings(TOKENIZER_CONFIG)
     with tempfile.TemporaryDirectory() as copy:
         for name in names:
@@ -101,14 +99,19 @@ def _load(folder: Path, settings: Settings) -> Any:
         _name_default_tokens(tokenizer, settings)
         return tokenizer
     if (folder / TEKKEN).exists():
-        from transformers.integrations.mistral import convert_tekken_tokenizer
-
-        tokenizer = convert_tekken_tokenizer(str(folder / TEKKEN))
-        tokenizer.add_bos_token = settings.flag("add_bos_token", True)
-        if not (folder / CHAT_TEMPLATE).exists():
-            tokenizer.chat_template = settings.get("chat_template", tokenizer.chat_template)
-        return tokenizer
+        return _load_tekken(folder, settings)
     return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+
+def _load_tekken(folder: Path, settings: Settings) -> Any:
+    """AutoTokenizer would give mistral-common's own class, which is not a fast tokenizer."""
+    from transformers.integrations.mistral import convert_tekken_tokenizer
+
+    tokenizer: Any = convert_tekken_tokenizer(str(folder / TEKKEN))
+    tokenizer.add_bos_token = settings.flag("add_bos_token", True)
+    if not (folder / CHAT_TEMPLATE).exists():
+        tokenizer.chat_template = settings.get("chat_template", tokenizer.chat_template)
+    return tokenizer
 
 
 def _name_default_tokens(tokenizer: Any, settings: Settings) -> None:

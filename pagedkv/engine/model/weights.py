@@ -1,18 +1,18 @@
 """Lay out the decoder's weights, and fill them from safetensors files or from a seed."""
 
-import contextlib
 import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from pagedkv.engine.layers import Linear, Norm
+from pagedkv.engine.model.checkpoint import CONFIG, WeightFiles
 from pagedkv.engine.model.config import DecoderConfig
 from pagedkv.engine.model.decoder import LayerWeights, Weights
+from pagedkv.engine.model.settings import warn
+from pagedkv.engine.model.stored import StoredTensor, open_tensors
 from pagedkv.errors import CheckpointError
 
 EMBEDDING = "model.embed_tokens.weight"
@@ -85,56 +85,52 @@ def random_weights(
 
 
 def read_weights(
-    config: DecoderConfig, device: torch.device, dtype: torch.dtype, paths: list[Path]
+    config: DecoderConfig, device: torch.device, dtype: torch.dtype, files: WeightFiles
 ) -> Weights:
     """Check every name and shape in the files first, then copy them one tensor at a time."""
-    with contextlib.ExitStack() as stack:
-        files: dict[str, Any] = {}
-        for path in paths:
-            file = stack.enter_context(_open(path))
-            files.update(dict.fromkeys(file.keys(), file))
-        config = _untie_if_head_differs(config, files)
-        _check(Layout(config, torch.device("meta"), dtype).parts, files, paths[0].parent)
+    folder = files.paths[0].parent
+    with open_tensors(files) as stored:
+        if config.tied_embeddings and HEAD in stored:
+            stored.setdefault(EMBEDDING, stored[HEAD])  # a writer may keep either name
+            config = _untie_if_head_differs(config, stored, folder)
+        _check(Layout(config, torch.device("meta"), dtype).parts, stored, folder)
         layout = Layout(config, device, dtype)
         for name, part in layout.parts.items():
-            part.copy_(files[name].get_tensor(name))
+            part.copy_(stored[name].read())
     return layout.weights
 
 
-def _open(path: Path) -> Any:
-    try:
-        return safe_open(path, framework="pt")
-    except FileNotFoundError as error:
-        raise CheckpointError(f"the weight file {path} is missing") from error
-    except (OSError, SafetensorError) as error:
-        raise CheckpointError(f"the weight file {path} is damaged: {error}") from error
-
-
-def _untie_if_head_differs(config: DecoderConfig, files: Mapping[str, Any]) -> DecoderConfig:
+def _untie_if_head_differs(
+    config: DecoderConfig, stored: Mapping[str, StoredTensor], folder: Path
+) -> DecoderConfig:
     """Fine-tuning can untie the head and leave the config as it was; the weights know better."""
-    if not config.tied_embeddings or HEAD not in files or EMBEDDING not in files:
+    if stored[HEAD].equals(stored[EMBEDDING]):
         return config
-    same = torch.equal(files[HEAD].get_tensor(HEAD), files[EMBEDDING].get_tensor(EMBEDDING))
-    return dataclasses.replace(config, tied_embeddings=same)
+    warn(
+        f"{folder / CONFIG} sets tie_word_embeddings, but {HEAD} differs from {EMBEDDING}. "
+        "Both are used as they are stored"
+    )
+    return dataclasses.replace(config, tied_embeddings=False)
 
 
-def _check(parts: Mapping[str, Tensor], files: Mapping[str, Any], folder: Path) -> None:
+def _check(parts: Mapping[str, Tensor], stored: Mapping[str, StoredTensor], folder: Path) -> None:
     for name, part in parts.items():
-        if name not in files:
+        if name not in stored:
             raise CheckpointError(f"the weight {name} is missing from {folder}")
-        stored = files[name].get_slice(name)
-        if stored.get_dtype() not in FLOAT_FORMATS:
+        tensor = stored[name]
+        if tensor.format not in FLOAT_FORMATS:
             raise CheckpointError(
-                f"the weight {name} is {stored.get_dtype()}, but only float weights are supported"
+                f"{tensor.path}: the weight {name} is {tensor.format}, "
+                "but only float weights are supported"
             )
-        if stored.get_shape() != list(part.shape):
+        if tensor.shape != list(part.shape):
             raise CheckpointError(
-                f"the weight {name} has shape {stored.get_shape()}, "
+                f"{tensor.path}: the weight {name} has shape {tensor.shape}, "
                 f"but config.json implies {list(part.shape)}"
             )
     # Later layers and extra heads may go unused, but a bias or a norm inside a layer may not.
     used_layers = {_layer_of(name) for name in parts} - {None}
-    for name in sorted(files.keys() - parts.keys()):
+    for name in sorted(stored.keys() - parts.keys()):
         if _layer_of(name) in used_layers and not name.endswith("rotary_emb.inv_freq"):
             raise CheckpointError(f"{folder} has the weight {name}, which config.json does not use")
 

@@ -1,5 +1,7 @@
 """The decoder against transformers, on checkpoints that transformers wrote."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from huggingface_hub import hf_hub_download
@@ -79,7 +81,8 @@ def test_stored_head_beside_tied_embeddings(save_checkpoint, tmp_path, differs):
     weights = {name: tensor.clone() for name, tensor in weights.items()}
     save_file(weights, tmp_path / "model.safetensors")
 
-    loaded = load_model(tmp_path, device="cpu")
+    with pytest.warns(RuntimeWarning, match="tie_word_embeddings") if differs else nullcontext():
+        loaded = load_model(tmp_path, device="cpu")
 
     assert (loaded.model.weights.head.weight is loaded.model.weights.embedding) != differs
     torch.testing.assert_close(dense_logits(loaded), factor * expected, atol=1e-4, rtol=0)

@@ -122,6 +122,9 @@ def test_auto_dtype(write_config, device):
         ({"model_type": "qwen3_moe"}, "qwen3_moe"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"per_layer_config": {"1": {"sliding_window": 4}}}, "per_layer_config"),
+        ({"is_causal": False}, "is_causal"),
+        ({"transformers_weights": "tuned.safetensors"}, "transformers_weights"),
         ({"hidden_act": "gelu"}, "gelu"),
         ({"rope_scaling": {"type": "longrope"}}, "longrope"),
         ({"rope_parameters": {"rope_type": "new"}}, "rope_type.*new"),
@@ -226,6 +229,13 @@ def test_hub_fetches_only_the_weights_it_needs(hub, save_checkpoint, tmp_path):
     assert not list(hub.glob("*.safetensors"))
     load_model("some/model")
     assert {path.name for path in hub.glob("*.safetensors")} == shards
+
+
+def test_a_hub_model_that_was_uploaded_whole_over_its_shards(hub, save_checkpoint, tmp_path):
+    expected = save_checkpoint().model.norm.weight
+    (tmp_path / INDEX).write_text(json.dumps({"weight_map": {UP: "deleted.safetensors"}}))
+    loaded = load_model("some/model", device="cpu")
+    assert torch.equal(loaded.model.weights.final_norm.weight, expected)
 
 
 @pytest.mark.parametrize(

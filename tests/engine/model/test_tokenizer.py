@@ -121,7 +121,14 @@ def test_an_unreadable_file_is_not_absent(folder, name, damage):
 def test_named_templates(folder):
     (folder / "additional_chat_templates").mkdir()
     (folder / "additional_chat_templates/tool_use.jinja").write_text("tools", encoding="utf-8-sig")
+    (folder / "additional_chat_templates/._tool_use.jinja").write_bytes(b"\0\5\x16\7\xb0")
     assert load(folder).tokenizer.chat_template == {"default": TEMPLATE, "tool_use": "tools"}
+
+
+def test_an_unreadable_folder_of_templates_is_not_absent(folder):
+    (folder / "additional_chat_templates").symlink_to("../gone")
+    with pytest.raises(CheckpointError, match="additional_chat_templates"):
+        load(folder)
 
 
 def test_a_token_renamed_in_only_one_file_is_refused(folder):
