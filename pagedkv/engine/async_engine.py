@@ -20,6 +20,7 @@ from pagedkv.engine.prompts import PromptType
 from pagedkv.engine.request import Request
 from pagedkv.engine.sampling import RequestOutputKind, SamplingParams
 from pagedkv.engine.stream import OutputStream
+from pagedkv.engine.text.detokenizer import BeforeMessage
 from pagedkv.engine.worker import Ticket, Worker
 from pagedkv.errors import InvalidArgumentError
 
@@ -111,10 +112,13 @@ class AsyncLLMEngine:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> dict[str, Any]:
         """The prompt that asks for the next message of a conversation."""
-        return await self._in_thread(
+        prompt = await self._in_thread(
             lambda: self._engine.chat_prompt(messages, chat_template_kwargs=chat_template_kwargs),
             size_of(messages, chat_template_kwargs),
         )
+        if not (chat_template_kwargs or {}).get("continue_final_message"):
+            prompt["prompt"] = BeforeMessage(prompt["prompt"])
+        return prompt
 
     async def abort(self, request_ids: str | Iterable[str]) -> None:
         """End requests with `finish_reason="abort"`, and wait until their blocks are free."""

@@ -5,8 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from pagedkv.engine.sampling.params import RequestOutputKind, SamplingParams
-from pagedkv.engine.text.detokenizer import Detokenizer, Vocabulary
-from pagedkv.engine.text.stop import StopStrings
+from pagedkv.engine.text.detokenizer import Detokenizer, continued_ids
+from pagedkv.engine.text.stop import (
+    Hidden,
+    SpecialStops,
+    SpecialStopStrings,
+    StopStrings,
+    special_stops,
+)
+from pagedkv.engine.text.vocabulary import Vocabulary
 from pagedkv.errors import InvalidArgumentError
 
 
@@ -64,7 +71,7 @@ class RequestState:
         if params.stop and vocabulary is None:
             raise InvalidArgumentError("stop strings need a tokenizer, and this model has none")
         self.request_id = request_id
-        self.prompt = prompt
+        self.prompt = prompt and str(prompt)  # plain text, with no mark
         self.prompt_token_ids = prompt_token_ids
         self.params = params
         self.num_cached_tokens = 0
@@ -72,8 +79,10 @@ class RequestState:
         self._is_final_only = params.output_kind is RequestOutputKind.FINAL_ONLY
         self._first_token_time: float | None = None
         self._vocabulary = vocabulary if params.detokenize else None
+        continued = continued_ids(prompt, prompt_token_ids)
+        specials = special_stops(vocabulary, params)
         self._completions = [
-            _Completion(index, prompt_token_ids, params, self._vocabulary)
+            _Completion(index, continued, params, self._vocabulary, specials)
             for index in range(params.n)
         ]
         self._unfinished = set(range(params.n))  # each until all of its ending is recorded
@@ -105,7 +114,7 @@ class RequestState:
         if self._first_token_time is None:
             self._first_token_time = time.monotonic()
         if logprobs is not None:
-            self._name_tokens(logprobs)
+            self._name_tokens(logprobs, is_at_start=completion.is_at_start)
         completion.append(token_id, finish_reason, logprobs)
         self._changed.add(index)
         if completion.finish_reason is None:
@@ -172,42 +181,56 @@ class RequestState:
             self._completions[part.index].restore(part)
             self._changed.add(part.index)
 
-    def _name_tokens(self, entry: dict[int, Logprob]) -> None:
+    def _name_tokens(self, entry: dict[int, Logprob], *, is_at_start: bool = False) -> None:
         if self._vocabulary is not None:
+            spell = self._vocabulary.opening_bytes if is_at_start else self._vocabulary.token_bytes
             for token_id, logprob in entry.items():
-                logprob.decoded_token = self._vocabulary.token_text(token_id)
+                logprob.decoded_token = spell(token_id).decode(errors="replace")
 
 
 class _Completion:
-    """`_text`, `_token_ids` and `_logprobs` hold what no delta has taken yet."""
+    """`_pieces`, `_token_ids` and `_logprobs` hold what no delta has taken yet."""
 
     def __init__(
         self,
         index: int,
-        prompt_token_ids: list[int],
+        prompt_token_ids: Sequence[int],
         params: SamplingParams,
         vocabulary: Vocabulary | None,
+        specials: SpecialStops,
     ) -> None:
         self.index = index
         self.finish_reason: str | None = None
         self._stop_reason: int | str | None = None
         self._params = params
         self._num_text_tokens = 0  # all but an ending token
-        self._text = ""
+        self._pieces: list[str] = []  # adding to a string would copy all of it for each token
         self._token_ids: list[int] = []
         self._logprobs: list[dict[int, Logprob]] = []
         self._cumulative_logprob = 0.0
-        self._detokenizer = vocabulary and Detokenizer(
-            vocabulary, prompt_token_ids, skip_special_tokens=params.skip_special_tokens
-        )
+        self._detokenizer: Detokenizer | None = None
+        if vocabulary is not None:
+            skips = params.skip_special_tokens
+            self._detokenizer = Detokenizer(vocabulary, prompt_token_ids, skip_special_tokens=skips)
         self._is_streamed = (
-            bool(params.stop) or params.output_kind is not RequestOutputKind.FINAL_ONLY
+            bool(params.stop)
+            or params.logprobs is not None
+            or params.output_kind is not RequestOutputKind.FINAL_ONLY
         )
-        self._stops = (
-            StopStrings(params.stop, include=params.include_stop_str_in_output)
-            if params.stop
-            else None
-        )
+        self._special_texts = specials.texts
+        self._stops: StopStrings | SpecialStopStrings | None = None
+        if params.stop:
+            include = params.include_stop_str_in_output
+            self._stops = (
+                SpecialStopStrings(params.stop, specials.stops, include=include)
+                if specials.stops
+                else StopStrings(params.stop, include=include)
+            )
+
+    @property
+    def is_at_start(self) -> bool:
+        """Whether the next token would be the first of a text."""
+        return self._detokenizer is not None and self._detokenizer.is_at_start
 
     def append(
         self, token_id: int, finish_reason: str | None, logprobs: dict[int, Logprob] | None
@@ -221,7 +244,11 @@ class _Completion:
         if finish_reason != "stop" or self._params.include_stop_str_in_output:
             self._num_text_tokens += 1
             if self._is_streamed and self._detokenizer:
-                self._add_text(self._detokenizer.add(token_id))
+                if token_id in self._special_texts:
+                    self._add_text(self._detokenizer.flush())
+                    self._add_text(Hidden(self._special_texts[token_id]))
+                else:
+                    self._add_text(self._detokenizer.add(token_id))
         if finish_reason is not None and self.finish_reason is None:
             self.finish(finish_reason)
 
@@ -230,9 +257,9 @@ class _Completion:
         if self._detokenizer and self._is_streamed:
             self._add_text(self._detokenizer.flush())
         elif self._detokenizer:
-            self._text = self._detokenizer.decode_all(self._token_ids[: self._num_text_tokens])
+            self._pieces = [self._detokenizer.decode_all(self._token_ids[: self._num_text_tokens])]
         if self._stops:
-            self._text += self._stops.flush()
+            self._pieces.append(self._stops.flush())
 
     def cut_short(self, finish_reason: str) -> None:
         """End without another token. An interrupted `append` may have left half of its work."""
@@ -243,9 +270,11 @@ class _Completion:
 
     def snapshot(self) -> CompletionOutput:
         is_scored = self._params.logprobs is not None
+        if len(self._pieces) != 1:
+            self._pieces = ["".join(self._pieces)]
         return CompletionOutput(
             self.index,
-            self._text,
+            self._pieces[0],
             self._token_ids.copy(),
             self._cumulative_logprob if is_scored else None,
             self._logprobs.copy() if is_scored else None,
@@ -254,12 +283,12 @@ class _Completion:
         )
 
     def clear(self) -> None:
-        self._text = ""
+        self._pieces.clear()
         self._token_ids.clear()
         self._logprobs.clear()
 
     def restore(self, snapshot: CompletionOutput) -> None:
-        self._text = snapshot.text
+        self._pieces = [snapshot.text]
         self._token_ids = snapshot.token_ids
         self._logprobs = snapshot.logprobs or []
 
@@ -268,4 +297,4 @@ class _Completion:
             piece = self._stops.add(piece, may_stop=self._num_text_tokens > self._params.min_tokens)
             if self._stops.matched is not None:
                 self.finish_reason, self._stop_reason = "stop", self._stops.matched
-        self._text += piece
+        self._pieces.append(piece)

@@ -1,14 +1,12 @@
 """Log-probabilities in the two layouts that OpenAI has."""
 
 import codecs
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from transformers.convert_slow_tokenizer import bytes_to_unicode
-
 from pagedkv.engine.outputs import Logprob
-from pagedkv.engine.text.detokenizer import REPLACEMENT, Vocabulary
+from pagedkv.engine.text.detokenizer import Detokenizer
+from pagedkv.engine.text.vocabulary import Vocabulary
 
 LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for -inf, which JSON lacks
 
@@ -20,22 +18,16 @@ class Spelling:
 
     def __init__(self, tokenizer: Any) -> None:
         self._vocabulary = None if tokenizer is None else Vocabulary(tokenizer)
-        self._byte_of_symbol = {symbol: byte for byte, symbol in bytes_to_unicode().items()}
 
     def text(self, token_ids: list[int]) -> str:
-        return "" if self._vocabulary is None else self._vocabulary.decode(token_ids)
+        if self._vocabulary is None:
+            return ""
+        return Detokenizer(self._vocabulary, (), skip_special_tokens=False).decode_all(token_ids)
 
     def token_bytes(self, token_id: int) -> bytes:
         if self._vocabulary is None:
             return f"token_id:{token_id}".encode()
-        text = self._vocabulary.token_text(token_id)
-        if REPLACEMENT in text:
-            symbols = self._vocabulary.tokenizer.id_to_token(token_id) or ""
-            if fallback := re.fullmatch(r"<0x([0-9A-F]{2})>", symbols):
-                return bytes.fromhex(fallback[1])
-            if self._vocabulary.is_byte_level and self._byte_of_symbol.keys() >= set(symbols):
-                return bytes(self._byte_of_symbol[symbol] for symbol in symbols)
-        return text.encode()
+        return self._vocabulary.token_bytes(token_id)
 
     def token_name(self, token_id: int) -> str:
         """The text, or for a part of a character its bytes, so that two names stay apart."""

@@ -1,11 +1,14 @@
+import tracemalloc
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from pagedkv.engine.outputs import Logprob, RequestState
 from pagedkv.engine.sampling import RequestOutputKind, SamplingParams
+from pagedkv.engine.text.detokenizer import BeforeMessage
 from pagedkv.errors import InvalidArgumentError
-from tests.engine.text.vocabularies import EOS, byte_level
+from tests.engine.text.vocabularies import EOS, byte_fallback, byte_level
 
 VOCABULARY = byte_level()
 each_kind = pytest.mark.parametrize("kind", RequestOutputKind)
@@ -72,6 +75,54 @@ def test_endings(options, reason, expected):
 def test_special_tokens(skip, text, kind):
     outputs = run(request(skip_special_tokens=skip, output_kind=kind), [EOS, 97])
     assert "".join(o.text for o in outputs[0 if kind is kind.DELTA else -1 :]) == text
+
+
+@pytest.mark.parametrize(
+    ("options", "text", "count", "stop_reason"),
+    [
+        ({"stop": "</s>"}, "a", 2, "</s>"),
+        ({"stop": "</s>", "include_stop_str_in_output": True}, "a</s>", 2, "</s>"),
+        ({"stop": "</s>", "skip_special_tokens": False}, "a", 2, "</s>"),
+        ({"stop": "</s>", "min_tokens": 2}, "ab", 4, "</s>"),
+        ({"stop": "</s>c"}, "ab", 5, "</s>c"),
+        ({"stop": "b</s>"}, "a", 4, "b</s>"),
+        ({"stop": ["</s>x", "bc"]}, "a", 5, "bc"),
+        ({"stop": ["</s>x", "s"]}, "abc", 5, None),
+    ],
+)
+@each_kind
+def test_a_stop_string_may_spell_a_special_token(kind, options, text, count, stop_reason):
+    outputs = run(request(output_kind=kind, **options), [97, EOS, 98, EOS, 99])
+    parts = outputs[0 if kind is kind.DELTA else -1 :]
+    assert "".join(part.text for part in parts) == text
+    assert sum(len(part.token_ids) for part in parts) == count
+    assert outputs[-1].stop_reason == stop_reason
+    assert outputs[-1].finish_reason == ("stop" if stop_reason else "length")
+
+
+@pytest.mark.parametrize("logprobs", [None, 0])
+@pytest.mark.parametrize(("prompt", "first"), [("a", " cat"), (BeforeMessage("a"), "cat")])
+@each_kind
+def test_a_new_message_does_not_continue_the_prompt(kind, prompt, first, logprobs):
+    params = SamplingParams(output_kind=kind, logprobs=logprobs)
+    state = RequestState("id", prompt, [97], params, byte_fallback(["▁cat"]))
+    parts = run(state, [257, 257])[0 if kind is kind.DELTA else -1 :]
+    assert "".join(part.text for part in parts) == first + " cat"
+    assert type(state.prompt) is str
+    if logprobs is not None:
+        names = [entry[257].decoded_token for part in parts for entry in part.logprobs]
+        assert names == [first, " cat"]
+
+
+def test_a_token_does_not_copy_the_text_before_it():
+    state = request(byte_level([b"x" * 10_000]), stop="@", output_kind=RequestOutputKind.FINAL_ONLY)
+    for _ in range(100):
+        state.append(0, 257)
+    tracemalloc.start()
+    state.append(0, 257)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 100_000
 
 
 @each_kind

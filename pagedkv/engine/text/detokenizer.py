@@ -1,129 +1,61 @@
 """Decode tokens as they come, giving out only whole characters."""
 
-from collections.abc import Sequence
-from typing import Any
+import codecs
+from collections.abc import Iterable, Sequence
 
-from tokenizers import Tokenizer
-from tokenizers.decoders import ByteLevel, DecodeStream
+from pagedkv.engine.text.vocabulary import Vocabulary
 
-from pagedkv.errors import InvalidArgumentError
-
-REPLACEMENT = "\ufffd"  # what broken or unfinished UTF-8 decodes to
-MAX_CONTEXT = 16  # tokens looked at before the first new one
-MAX_PENDING = 16  # tokens held back before they are taken for broken UTF-8
-MAX_UNFINISHED = 3  # bytes, and so tokens, of a character that is not whole yet
+Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
-class Vocabulary:
-    """What all requests need of a tokenizer, looked up once."""
+class BeforeMessage(str):
+    """The text of a chat prompt. Its completions do not continue it: each is a text of its own."""
 
-    def __init__(self, tokenizer: Any) -> None:
-        """`tokenizer` is a `tokenizers.Tokenizer`, or one of transformers' that wraps one."""
-        backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
-        if not isinstance(backend, Tokenizer):
-            raise InvalidArgumentError(
-                "tokenizer must be backed by the tokenizers library (a tokenizer.json), "
-                f"got {type(tokenizer).__name__}"
-            )
-        self.tokenizer = backend
-        added = backend.get_added_tokens_decoder()
-        self.special_ids = frozenset(token_id for token_id in added if added[token_id].special)
-        self.is_byte_level = isinstance(backend.decoder, ByteLevel)
-        self._texts: dict[int, str] = {}
 
-    def decode(self, token_ids: list[int]) -> str:
-        return self.tokenizer.decode(token_ids, skip_special_tokens=False)
-
-    def token_text(self, token_id: int) -> str:
-        """One token as it reads in mid-text, where some decoders give it a leading space."""
-        text = self._texts.get(token_id)
-        if text is None:
-            alone, twice = self.decode([token_id]), self.decode([token_id] * 2)
-            text = self._texts[token_id] = " " + alone if twice == f"{alone} {alone}" else alone
-        return text
+def continued_ids(prompt: str | None, prompt_token_ids: Sequence[int]) -> Sequence[int]:
+    """The tokens whose text a completion continues."""
+    return () if isinstance(prompt, BeforeMessage) else prompt_token_ids
 
 
 class Detokenizer:
-    """The text of one completion. It continues the prompt's, so a leading space is kept."""
+    """The text of one completion: its tokens' bytes, read as UTF-8.
 
-    __slots__ = ("_num_decoded", "_skipped", "_stream", "_token_ids", "_tokenizer", "_vocabulary")
+    It continues the prompt's text, so a leading space is kept. With no prompt it starts a text.
+    """
+
+    __slots__ = ("_decoder", "_skipped", "_token_bytes", "_vocabulary", "is_at_start")
 
     def __init__(
-        self, vocabulary: Vocabulary, prompt_token_ids: Sequence[int], *, skip_special_tokens: bool
+        self, vocabulary: Vocabulary, prompt_token_ids: Iterable[int], *, skip_special_tokens: bool
     ) -> None:
         self._vocabulary = vocabulary
-        self._tokenizer = vocabulary.tokenizer
+        self._token_bytes = vocabulary.token_bytes
         self._skipped = vocabulary.special_ids if skip_special_tokens else frozenset()
-        tail = prompt_token_ids[-MAX_CONTEXT:]
-        self._token_ids = [token_id for token_id in tail if token_id not in self._skipped]
-        self._num_decoded = len(self._token_ids)
-        self._stream = DecodeStream(self._context())
+        self._decoder = Utf8Decoder("replace")
+        self.is_at_start = all(token_id in self._skipped for token_id in prompt_token_ids)
 
     def add(self, token_id: int) -> str:
         """The text that this token completes, which may be none."""
-        # A model's vocabulary is often padded beyond its tokenizer's.
-        if token_id in self._skipped or self._tokenizer.id_to_token(token_id) is None:
-            return ""
-        self._token_ids.append(token_id)
-        try:
-            piece = self._stream.step(self._tokenizer, token_id)
-        except Exception as error:  # the library has no narrower type
-            if "Invalid prefix" not in str(error):
-                raise
-            # One bad byte makes a byte-fallback decoder disown the good bytes before it too.
-            return self.flush()
-        if piece is not None:
-            self._num_decoded = len(self._token_ids)
-            return piece
-        if len(self._token_ids) - self._num_decoded > MAX_PENDING:
-            return self._release_broken()
-        return ""
-
-    def decode_all(self, token_ids: Sequence[int]) -> str:
-        """In place of `add` for each token and then `flush`: the same text, but faster."""
-        kept = [token_id for token_id in token_ids if token_id not in self._skipped]
-        text = self._decode_next(kept)
-        # Other decoders spread the damage of a broken byte further when they see more at once.
-        if self._vocabulary.is_byte_level or REPLACEMENT not in text:
-            return text
-        return "".join(map(self.add, kept)) + self.flush()
+        return self._decoder.decode(self.next_bytes(token_id))
 
     def flush(self) -> str:
         """The text that is held back. An unfinished character becomes U+FFFD."""
-        if self._num_decoded == len(self._token_ids):
-            return ""
-        return self._release(len(self._token_ids))
+        return self._decoder.decode(b"", final=True)
 
-    def _release_broken(self) -> str:
-        """Cut a long run of broken UTF-8, which the stream would decode anew for every token."""
-        decode, token_ids = self._vocabulary.decode, self._token_ids
-        start, cut = self._num_decoded, len(token_ids) - MAX_UNFINISHED
-        if decode(token_ids[start:cut]) + decode(token_ids[cut:]) != decode(token_ids[start:]):
-            return ""  # the cut would fall inside a character
-        return self._release(cut)
+    def decode_all(self, token_ids: Iterable[int]) -> str:
+        """In place of `add` for each token and then `flush`: the same text, but faster."""
+        kept = [token_id for token_id in token_ids if token_id not in self._skipped]
+        pieces = list(map(self._token_bytes, kept))
+        if self.is_at_start and any(pieces):
+            first = next(index for index, piece in enumerate(pieces) if piece)
+            pieces[first] = self._vocabulary.opening_bytes(kept[first])
+        return b"".join(pieces).decode(errors="replace")
 
-    def _release(self, end: int) -> str:
-        """Decode up to `end` without the stream, and start a new stream there."""
-        text = self._decode_next(self._token_ids[self._num_decoded : end])
-        self._num_decoded = end
-        self._stream = DecodeStream(self._context())
-        if rest := self._token_ids[end:]:
-            piece = self._stream.step(self._tokenizer, rest)
-            if piece is not None:
-                self._num_decoded = len(self._token_ids)
-                text += piece
-        return text
-
-    def _decode_next(self, token_ids: list[int]) -> str:
-        decode, context = self._vocabulary.decode, self._context()
-        before, whole = decode(context), decode(context + token_ids)
-        return whole[len(before) :] if whole.startswith(before) else decode(token_ids)
-
-    def _context(self) -> list[int]:
-        """The fewest decoded tokens that end the text in whole characters, if any do."""
-        end = self._num_decoded
-        for start in reversed(range(max(0, end - MAX_CONTEXT), end)):
-            text = self._vocabulary.decode(self._token_ids[start:end])
-            if text and not text.endswith(REPLACEMENT):
-                return self._token_ids[start:end]
-        return []
+    def next_bytes(self, token_id: int) -> bytes:
+        """In place of `add`: what this token adds to the text, before that is decoded."""
+        if token_id in self._skipped:
+            return b""
+        if not self.is_at_start:
+            return self._token_bytes(token_id)
+        self.is_at_start = not self._token_bytes(token_id)
+        return self._vocabulary.opening_bytes(token_id)

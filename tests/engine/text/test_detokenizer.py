@@ -2,8 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pagedkv.engine.text.detokenizer import MAX_PENDING, Detokenizer, Vocabulary
-from pagedkv.errors import InvalidArgumentError
+from pagedkv.engine.text.detokenizer import Detokenizer
 from tests.engine.text.vocabularies import EOS, byte_fallback, byte_level
 
 # Tokens 259 and 260 end one character and begin the next.
@@ -33,9 +32,19 @@ def test_a_character_across_tokens_comes_out_whole(vocabulary):
 
 
 @both_kinds
-@pytest.mark.parametrize("prompt", [[HI], [HI, EOS], list("中文".encode()), [HI, 259]])
+@pytest.mark.parametrize(
+    "prompt",
+    [[HI], [HI, 259], [HI, *[EOS] * 40], [0xFF] * 40, *map(str.encode, ["中文", "\ufffd", " "])],
+)
 def test_the_text_continues_the_prompt(vocabulary, prompt):
     assert "".join(pieces(vocabulary, prompt, [WORLD, WORLD])) == " world world"
+
+
+@pytest.mark.parametrize("prompt", [[], [EOS]])
+def test_at_the_start_of_a_text_only_a_word_mark_is_silent(prompt):
+    assert "".join(pieces(BYTE_FALLBACK, prompt, [EOS, WORLD, WORLD])) == "world world"
+    assert "".join(pieces(BYTE_FALLBACK, prompt, [259, WORLD])) == " world"
+    assert "".join(pieces(BYTE_LEVEL, prompt, [WORLD])) == " world"
 
 
 @both_kinds
@@ -56,9 +65,7 @@ def test_broken_bytes_harm_nothing_around_them(vocabulary):
 
 @both_kinds
 def test_a_long_run_of_broken_bytes_is_not_held_back(vocabulary):
-    *streamed, last = pieces(vocabulary, [HI], [0xFF] * 200)
-    assert "".join(streamed) + last == "\ufffd" * 200
-    assert len(last) <= MAX_PENDING
+    assert pieces(vocabulary, [HI], [0xFF] * 200) == ["\ufffd"] * 200 + [""]
 
 
 def test_a_long_run_of_tokens_that_all_end_in_mid_character():
@@ -73,14 +80,3 @@ def test_streaming_equals_decoding_at_once(prompt, token_ids, skip):
         assert "".join(pieces(vocabulary, prompt, token_ids, skip)) == whole
     expected = BYTE_LEVEL.tokenizer.decode(token_ids, skip_special_tokens=skip)
     assert "".join(pieces(BYTE_LEVEL, prompt, token_ids, skip)) == expected
-
-
-@both_kinds
-def test_token_text_keeps_a_leading_space(vocabulary):
-    texts = [vocabulary.token_text(token) for token in (WORLD, HI, 32, EOS, UNKNOWN)]
-    assert texts == [" world", "Hi", " ", "</s>", ""]
-
-
-def test_other_tokenizers_are_refused():
-    with pytest.raises(InvalidArgumentError, match="tokenizer must"):
-        Vocabulary(object())
