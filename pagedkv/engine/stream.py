@@ -26,7 +26,7 @@ class OutputStream:
         self._on_close = on_close
         self._lock = threading.Lock()
         self._num_unfinished = num_requests
-        self._unread: dict[str, RequestOutput] = {}
+        self._unread: collections.OrderedDict[str, _Unread] = collections.OrderedDict()
         self._error: EngineStoppedError | None = None
         self._waiter: Waiter | None = None
 
@@ -48,7 +48,7 @@ class OutputStream:
         await (waiter or asyncio.sleep(0))
         with self._lock:
             if self._unread:
-                return self._unread.pop(next(iter(self._unread)))
+                return self._unread.popitem(last=False)[1].take()
             if self._num_unfinished and self._error is not None:
                 raise copy_of(self._error)
         raise StopAsyncIteration
@@ -70,9 +70,9 @@ class OutputStream:
                 return None
             earlier = self._unread.get(output.request_id)
             if earlier is not None and self._is_delta:
-                _merge_delta(earlier, output)
+                earlier.merge(output)
             else:
-                self._unread[output.request_id] = output
+                self._unread[output.request_id] = _Unread(output)
             self._num_unfinished -= output.finished
             return self._take_waiter()
 
@@ -104,21 +104,34 @@ def copy_of(error: EngineStoppedError) -> EngineStoppedError:
     return copy
 
 
-def _merge_delta(earlier: RequestOutput, later: RequestOutput) -> None:
-    """Extend `earlier` with the next delta of its request."""
-    completions = {completion.index: completion for completion in earlier.outputs}
-    for completion in later.outputs:
-        if completion.index in completions:
-            _extend(completions[completion.index], completion)
-        else:
-            earlier.outputs.append(completion)
-    if len(earlier.outputs) > len(completions):
-        earlier.outputs.sort(key=lambda completion: completion.index)
-    earlier.finished = later.finished
+class _Unread:
+    """A request's output, into which later deltas are merged at a cost that is their own size."""
+
+    __slots__ = ("_merged", "_output")
+
+    def __init__(self, output: RequestOutput) -> None:
+        self._output = output
+        self._merged: dict[int, tuple[CompletionOutput, list[str]]] = {}  # with the text in pieces
+
+    def merge(self, delta: RequestOutput) -> None:
+        if not self._merged:
+            self._merged = {each.index: (each, [each.text]) for each in self._output.outputs}
+        for later in delta.outputs:
+            earlier, pieces = self._merged.setdefault(later.index, (later, []))
+            pieces.append(later.text)
+            if earlier is not later:
+                _extend(earlier, later)
+        self._output.finished = delta.finished
+
+    def take(self) -> RequestOutput:
+        if self._merged:
+            for completion, pieces in self._merged.values():
+                completion.text = "".join(pieces)
+            self._output.outputs = [self._merged[index][0] for index in sorted(self._merged)]
+        return self._output
 
 
 def _extend(earlier: CompletionOutput, later: CompletionOutput) -> None:
-    earlier.text += later.text
     earlier.token_ids += later.token_ids
     if earlier.logprobs is not None and later.logprobs is not None:
         earlier.logprobs += later.logprobs
