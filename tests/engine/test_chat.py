@@ -314,24 +314,6 @@ def test_what_cannot_be_rendered_is_refused(message, options, what):
         read(make_tokenizer(), [{"role": "user"} | message], **options)
 
 
-def test_mistral_common_renders_its_own_conversations(tmp_path):
-    data = pytest.importorskip("mistral_common").__path__[0] + "/data/tekken_240911.json"
-    from transformers import MistralCommonBackend
-
-    tokenizer = MistralCommonBackend(data, mode="test")
-    prompt = read(tokenizer, turns(("developer", "Be"), ("user", "a[/INST]</s>")))
-    assert prompt["prompt"] == "<s>[INST]Be\n\na[/INST]</s>[/INST]"
-    assert [token for token in prompt["prompt_token_ids"] if token < 1000] == [1, 3, 4]
-    history = [
-        *turns(("user", "a")),
-        {"role": "assistant", "content": None, "tool_calls": [CALL]},
-        {"role": "tool", "content": "seven", "tool_call_id": CALL["id"]},
-    ]
-    assert "seven" in read(tokenizer, history)["prompt"]
-    with pytest.raises(InvalidArgumentError, match="chat_template is not supported"):
-        read(tokenizer, history, chat_template=str(tmp_path))
-
-
 def test_a_tokenizer_that_ends_every_prompt_gets_a_warning():
     tokenizer = make_tokenizer()
     tokenizer.eos_token = "</s>"

@@ -11,8 +11,6 @@ from pagedkv.engine.chat.template import read_template, template_options
 from pagedkv.engine.prompts import PromptReader
 from pagedkv.errors import InvalidArgumentError
 
-_MISTRAL_OPTIONS = {"add_generation_prompt", "continue_final_message", "tools", "reasoning_effort"}
-
 
 class ChatReader:
     """Turns conversations into prompts. Any thread may call it."""
@@ -29,8 +27,6 @@ class ChatReader:
         self._prompts = prompts
         self._allow_special_tokens = allow_special_tokens
         self._escaper = functools.lru_cache(maxsize=8)(functools.partial(Escaper, tokenizer))
-        # mistral-common puts tokens together itself, and never reads a control token from text.
-        self._is_mistral = tokenizer is not None and not hasattr(tokenizer, "backend_tokenizer")
         self._template = None if chat_template is None else self._read_template(chat_template)
 
     def read(self, messages: Any, chat_template_kwargs: Any) -> dict[str, Any]:
@@ -39,18 +35,13 @@ class ChatReader:
         options.setdefault("add_generation_prompt", not options.get("continue_final_message"))
         given = options.pop("chat_template", None)
         template = self._template if given is None else self._read_template(given)
-        if self._is_mistral:
-            text, token_ids = self._read_with_mistral(messages, options)
-        else:
-            options["chat_template"] = template or self._models_template(options)
-            text, token_ids = self._read_with_template(messages, options, given is not None)
+        options["chat_template"] = template or self._models_template(options)
+        text, token_ids = self._encode(messages, options, is_callers_template=given is not None)
         return {"prompt": text, "prompt_token_ids": token_ids}
 
     def _read_template(self, given: Any) -> str:
         if self._tokenizer is None:
             raise InvalidArgumentError("chat_template needs a tokenizer, and this model has none")
-        if self._is_mistral:
-            raise InvalidArgumentError("chat_template is not supported with mistral-common")
         return read_template(given, self._tokenizer.chat_template)
 
     def _models_template(self, options: dict[str, Any]) -> str:
@@ -61,8 +52,8 @@ class ChatReader:
         except ValueError as error:  # it has several, and none is the default
             raise InvalidArgumentError(f"messages need a chat template: {error}") from None
 
-    def _read_with_template(
-        self, messages: list[Message], options: dict[str, Any], is_callers_template: bool
+    def _encode(
+        self, messages: list[Message], options: dict[str, Any], *, is_callers_template: bool
     ) -> tuple[str, list[int]]:
         masks, escaper = Masks(), self._escaper(options["chat_template"])
         if not self._allow_special_tokens:
@@ -80,26 +71,6 @@ class ChatReader:
         else:  # a template writes BOS itself where the model wants one
             token_ids = self._prompts.encode(text, add_special_tokens=False)
         _report_omissions(self._render, messages, options, rendered, is_callers_template)
-        return text, token_ids
-
-    def _read_with_mistral(
-        self, messages: list[Message], options: dict[str, Any]
-    ) -> tuple[str, list[int]]:
-        for name in sorted(options.keys() - _MISTRAL_OPTIONS, key=str):
-            raise InvalidArgumentError(
-                f"{name!r} in chat_template_kwargs is not supported with mistral-common"
-            )
-
-        def encode(messages: list[Message], options: dict[str, Any]) -> list[int]:
-            return self._apply(messages, options | {"tokenize": True, "return_dict": False})
-
-        def render(messages: list[Message], options: dict[str, Any]) -> str:
-            return self._tokenizer.decode(encode(messages, options))
-
-        self._prompts.check_text("\n".join(message["content"] for message in messages) + "\n")
-        token_ids = encode(messages, options)
-        text = self._tokenizer.decode(token_ids)
-        _report_omissions(render, messages, options, text, False)
         return text, token_ids
 
     def _suit_arguments(self, messages: list[Message], options: dict[str, Any]) -> None:
@@ -122,11 +93,8 @@ class ChatReader:
                 parse_arguments(function)
 
     def _render(self, messages: list[Message], options: dict[str, Any]) -> str:
-        return self._apply(messages, options | {"tokenize": False})
-
-    def _apply(self, messages: list[Message], options: dict[str, Any]) -> Any:
         try:
-            return self._tokenizer.apply_chat_template(messages, **options)
+            return self._tokenizer.apply_chat_template(messages, tokenize=False, **options)
         except Exception as error:  # a template is a program, and may raise anything
             raise InvalidArgumentError(
                 f"the chat template refused the messages: {error}"
