@@ -255,6 +255,23 @@ def test_a_calls_arguments_come_in_the_form_that_the_template_takes(llm, argumen
     assert messages[0]["tool_calls"] == [CALL]
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "{{ m.content }}",
+        "{{ m.content + '' }}",
+        "{% if m.content is string %}{% continue %}{% endif %}",
+    ],
+    ids=["takes either", "needs text", "needs none"],
+)
+@pytest.mark.parametrize("content", [{}, {"content": None}])
+def test_a_turn_that_only_calls_a_tool_suits_every_template(llm, text, content):
+    call = "{% set f = m.tool_calls[0].function %}{{ f.name + f.arguments }}"
+    template = "{% for m in messages %}" + text + call + "{% endfor %}"
+    messages = [{"role": "assistant", "tool_calls": [CALL]} | content]
+    assert rendered(llm, messages, chat_template=template) == 'f{"x":1}'
+
+
 ONLY_USERS = "{% for m in messages if m.role == 'user' %}a {{ m.content }}{% endfor %}"
 FIRST_CALL = "{{ messages[0].tool_calls[0].function | tojson }}"
 
@@ -300,6 +317,7 @@ def test_a_detail_that_is_left_out_gets_a_warning(template, fields, what):
         ({"content": [{"text": "a", "image_url": "b"}]}, {}, "image_url"),
         ({"content": [{"type": ["text"], "text": "a"}]}, {}, "type"),
         ({"content": None}, {}, "content"),
+        ({"role": "assistant", "contnet": "a"}, {}, "content"),
         ({"content": "\ud800"}, {}, "surrogate"),
         ({"content": "a", "tool_calls": "f"}, {}, "tool_calls"),
         ({"content": "a", "tool_calls": [{}]}, {}, "tool_calls"),

@@ -1,6 +1,5 @@
 """OpenAI's forms of a message, brought to the one form that chat templates read."""
 
-import json
 import reprlib
 from collections.abc import Mapping
 from typing import Any
@@ -10,11 +9,20 @@ from pagedkv.errors import InvalidArgumentError
 Message = dict[str, Any]
 
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+_ASSISTANT_FIELDS = {
+    "audio",
+    "function_call",
+    "name",
+    "reasoning",
+    "reasoning_content",
+    "refusal",
+    "role",
+}
 _PART_HINTS = {"type", "annotations", "cache_control"}  # they hold none of the conversation
 
 
 def read_messages(messages: Any) -> list[Message]:
-    """New dicts, each with a `role` and a `content` as text, and with no empty field."""
+    """New dicts with no empty field but `content`, which is text, or `None` beside tool calls."""
     if not isinstance(messages, list | tuple) or not messages:
         raise InvalidArgumentError("messages must be a list of one or more dicts")
     return [_read_message(each, f"messages[{index}]") for index, each in enumerate(messages)]
@@ -30,15 +38,10 @@ def function_of(call: dict[str, Any]) -> dict[str, Any]:
     return call.get("function", call)
 
 
-def parse_arguments(function: dict[str, Any]) -> None:
-    """Replace the JSON text that OpenAI sends with the object that most templates expect."""
-    try:
-        function["arguments"] = json.loads(function["arguments"] or "{}")
-    except (ValueError, RecursionError) as error:
-        raise InvalidArgumentError(
-            f"messages: the arguments of the call to {reprlib.repr(function['name'])} are not "
-            f"JSON: {error}"
-        ) from None
+def with_function(call: dict[str, Any], **fields: Any) -> dict[str, Any]:
+    """A copy of a tool call, with another name or other arguments."""
+    function = function_of(call) | fields
+    return call | {"function": function} if "function" in call else function
 
 
 def kind_of(value: object) -> str:
@@ -56,15 +59,23 @@ def _read_message(given: Any, name: str) -> Message:
         content = join_text_parts(given.get("content"))
     except InvalidArgumentError as error:
         raise InvalidArgumentError(f"the 'content' of {name}: {error}") from None
-    if content is None and (message["role"] == "assistant" or "tool_calls" in message):
-        content = ""
-    if not isinstance(content, str):
+    if not isinstance(content, str | None) or (content is None and not _needs_no_text(given)):
         raise InvalidArgumentError(f"the 'content' of {name} must be text, not {kind_of(content)}")
     if isinstance(message.get("refusal"), str):  # what the assistant said in place of an answer
         content = "\n".join(filter(None, [content, message.pop("refusal")]))
     if "tool_calls" in message:
         message["tool_calls"] = _read_calls(message["tool_calls"], name)
+    elif content is None:
+        content = ""
     return message | {"content": content}
+
+
+def _needs_no_text(message: Mapping[str, Any]) -> bool:
+    """With no `content` at all, a field that we do not know may be where the text went."""
+    fields = {key for key, value in message.items() if not _is_empty(value)}
+    if "tool_calls" in fields:
+        return True
+    return message["role"] == "assistant" and ("content" in message or fields <= _ASSISTANT_FIELDS)
 
 
 def _read_calls(given: Any, name: str) -> list[dict[str, Any]]:

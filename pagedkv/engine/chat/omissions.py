@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from pagedkv.engine.chat.messages import Message, function_of
+from pagedkv.engine.chat.messages import Message, function_of, with_function
 from pagedkv.errors import InvalidArgumentError
 
 Render = Callable[[list[Message], dict[str, Any]], str]
@@ -61,26 +61,22 @@ def _lost_tags(render: Render, messages: list[Message], options: dict[str, Any])
     tagged = []
     for index, message in enumerate(messages):
         role, message = reprlib.repr(message["role"]), dict(message)
-        if message["content"].strip() and "tool_calls" in message:
+        has_text = bool((message["content"] or "").strip())
+        if has_text and "tool_calls" in message:
             omission = Omission("the text that comes with tool calls", False)
             message["content"] = tag(message["content"], omission)
-        elif message["content"].strip():
+        elif has_text:
             omission = Omission(f"messages[{index}], whose role is {role}", True)
             message["content"] = tag(message["content"], omission)
         if "tool_calls" in message:
             omission = Omission(f"the 'tool_calls' of messages[{index}]", True)
             message["tool_calls"] = [
-                _renamed(call, tag(function_of(call)["name"], omission))
+                with_function(call, name=tag(function_of(call)["name"], omission))
                 for call in message["tool_calls"]
             ]
         tagged.append(message)
     found = {rest.partition("_")[0] for rest in render(tagged, options).split(secret)[1:]}
     return [omission for index, omission in enumerate(expected) if str(index) not in found]
-
-
-def _renamed(call: dict[str, Any], name: str) -> dict[str, Any]:
-    function = function_of(call) | {"name": name}
-    return call | {"function": function} if "function" in call else function
 
 
 def _gives(text: str, render: Render, messages: list[Message], options: dict[str, Any]) -> bool:

@@ -4,8 +4,9 @@ import functools
 import warnings
 from typing import Any
 
+from pagedkv.engine.chat.calls import suit_calls
 from pagedkv.engine.chat.escaping import Escaper, Masks
-from pagedkv.engine.chat.messages import Message, function_of, parse_arguments, read_messages
+from pagedkv.engine.chat.messages import Message, read_messages
 from pagedkv.engine.chat.omissions import Render, find_omissions
 from pagedkv.engine.chat.template import read_template, template_options
 from pagedkv.engine.prompts import PromptReader
@@ -60,7 +61,7 @@ class ChatReader:
             messages = [escaper.mask_message(message, masks) for message in messages]
             if "documents" in options:
                 options["documents"] = escaper.mask(options["documents"], masks)
-        self._suit_arguments(messages, options)
+        messages = suit_calls(functools.partial(self._render, options=options), messages)
         rendered = self._render(messages, options)
         if not rendered:
             raise InvalidArgumentError("the chat template leaves out all of the messages")
@@ -72,25 +73,6 @@ class ChatReader:
             token_ids = self._prompts.encode(text, add_special_tokens=False)
         _report_omissions(self._render, messages, options, rendered, is_callers_template)
         return text, token_ids
-
-    def _suit_arguments(self, messages: list[Message], options: dict[str, Any]) -> None:
-        """Most templates want a call's arguments as an object, and would quote JSON text again."""
-        functions = [function_of(call) for each in messages for call in each.get("tool_calls", ())]
-        as_text = [each for each in functions if isinstance(each.get("arguments"), str)]
-        if not as_text:
-            return
-        given = [function["arguments"] for function in as_text]
-        sample = '{"takes": "text"}'
-        for function in as_text:
-            function["arguments"] = sample
-        try:
-            takes_text = sample in self._render(messages, options)
-        except InvalidArgumentError:
-            takes_text = False
-        for function, arguments in zip(as_text, given, strict=True):
-            function["arguments"] = arguments
-            if not takes_text:
-                parse_arguments(function)
 
     def _render(self, messages: list[Message], options: dict[str, Any]) -> str:
         try:
