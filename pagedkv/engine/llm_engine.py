@@ -36,7 +36,12 @@ from pagedkv.engine.sampling.params import (
     only_scores,
 )
 from pagedkv.engine.text.detokenizer import Vocabulary
-from pagedkv.errors import CheckpointError, EngineStoppedError, InvalidArgumentError
+from pagedkv.errors import (
+    CheckpointError,
+    ContextLengthError,
+    EngineStoppedError,
+    InvalidArgumentError,
+)
 from pagedkv.scheduler import NO_TOKEN, Scheduler, Step
 
 
@@ -169,8 +174,13 @@ class LLMEngine(FromEngineArgs):
             max_logprobs=self._max_logprobs,
             defaults=self._defaults,
         )
-        checked = self._prompts.read(prompt, needs_output=not only_scores(params))
+        checked = self._prompts.read(prompt)
         if len(checked.token_ids) == self.max_model_len:
+            if not only_scores(params):
+                raise ContextLengthError(
+                    f"prompt has {self.max_model_len:,} tokens, which leaves no room for output: "
+                    f"max_model_len is {self.max_model_len:,}"
+                )
             params.max_tokens = 0
         state = RequestState(request_id, checked.text, checked.token_ids, params, self._vocabulary)
         endings = ending_token_ids(params, self._eos_token_ids)

@@ -38,13 +38,13 @@ class PromptReader:
         self._max_model_len = max_model_len
         self._endings = {} if tokenizer is None else _special_tokens(tokenizer)
 
-    def read(self, prompt: PromptType, *, needs_output: bool = True) -> Prompt:
+    def read(self, prompt: PromptType) -> Prompt:
         text, token_ids, salt = _unpack(prompt)
         if token_ids is None:
             token_ids = self.encode(text)
             if token_ids:
                 self._warn_of_an_ending(text, token_ids[-1])
-        return Prompt(text, self._check_token_ids(token_ids, needs_output), salt)
+        return Prompt(text, self._check_token_ids(token_ids), salt)
 
     def encode(self, text: Any, *, add_special_tokens: bool = True) -> list[int]:
         self.check_text(text)
@@ -83,7 +83,7 @@ class PromptReader:
                 )
             end *= 2
 
-    def _check_token_ids(self, token_ids: Any, needs_output: bool) -> list[int]:
+    def _check_token_ids(self, token_ids: Any) -> list[int]:
         if isinstance(token_ids, np.ndarray | torch.Tensor):
             token_ids = token_ids.tolist()
         if not isinstance(token_ids, Sequence | array.array) or isinstance(token_ids, str | bytes):
@@ -92,11 +92,10 @@ class PromptReader:
             )
         if not token_ids:
             raise InvalidArgumentError("prompt is empty")
-        if len(token_ids) + needs_output > self._max_model_len:
-            fault = "leaves no room for output" if needs_output else "is too many"
+        if len(token_ids) > self._max_model_len:
             raise ContextLengthError(
-                f"prompt has {len(token_ids):,} tokens, which {fault}: "
-                f"max_model_len is {self._max_model_len:,}"
+                f"prompt has {len(token_ids):,} tokens, but max_model_len is "
+                f"{self._max_model_len:,}"
             )
         plain = set(map(type, token_ids)) == {int}
         if plain and min(token_ids) >= 0 and max(token_ids) < self._vocab_size:
