@@ -16,7 +16,7 @@ from tokenizers import (
     pre_tokenizers,
     processors,
 )
-from transformers import PreTrainedTokenizerFast
+from transformers import LlamaConfig, PreTrainedTokenizerFast
 
 from pagedkv import LLM, LLMEngine, SamplingParams
 from pagedkv.engine.chat.reader import ChatReader
@@ -46,7 +46,14 @@ def make_tokenizer(style="first", template=TURNS, controls=CONTROLS, **flags):
         backend.normalizer = normalizers.Sequence(steps)
     else:
         backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=style, split=False)
-    backend.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback()])
+    backend.decoder = decoders.Sequence(
+        [
+            decoders.Replace("▁", " "),
+            decoders.ByteFallback(),
+            decoders.Fuse(),
+            decoders.Strip(" ", 1),
+        ]
+    )
     flags = {"normalized": False} | flags
     backend.add_tokens([AddedToken(each, special="s>" in each, **flags) for each in controls])
     backend.add_tokens([AddedToken("message", normalized=flags["normalized"])])  # an ordinary word
@@ -181,6 +188,22 @@ def llm():
 
 def rendered(llm, messages, **options):
     return llm.chat(messages, SamplingParams(max_tokens=1), use_tqdm=False, **options)[0].prompt
+
+
+@pytest.mark.parametrize(("is_continued", "expected"), [(False, "a a"), (True, " a a")])
+def test_a_reply_begins_with_no_word_mark_unless_it_continues_a_message(
+    tmp_path, is_continued, expected
+):
+    tokenizer = make_tokenizer()
+    LlamaConfig(
+        vocab_size=len(tokenizer), hidden_size=64, intermediate_size=8, num_hidden_layers=1
+    ).save_pretrained(tmp_path)
+    llm = LLM(tmp_path, tokenizer=tokenizer, load_format="dummy", device="cpu", num_blocks=8)
+    params = SamplingParams(max_tokens=2, logit_bias={tokenizer.vocab["▁a"]: 100})
+    [output] = llm.chat(
+        turns(("user", "a")), params, continue_final_message=is_continued, use_tqdm=False
+    )
+    assert output.outputs[0].text == expected
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from pagedkv.engine.chat.messages import Message, read_messages
 from pagedkv.engine.chat.omissions import Render, find_omissions
 from pagedkv.engine.chat.template import read_template, template_options
 from pagedkv.engine.prompts import PromptReader
+from pagedkv.engine.text.detokenizer import BeforeMessage
 from pagedkv.errors import InvalidArgumentError
 
 
@@ -38,6 +39,8 @@ class ChatReader:
         template = self._template if given is None else self._read_template(given)
         options["chat_template"] = template or self._models_template(options)
         text, token_ids = self._encode(messages, options, is_callers_template=given is not None)
+        if not options.get("continue_final_message"):
+            text = BeforeMessage(text)
         return {"prompt": text, "prompt_token_ids": token_ids}
 
     def _read_template(self, given: Any) -> str:
