@@ -76,7 +76,7 @@ ENGINE: Harmless = {
         num_speculative_tokens spec_method spec_model spec_tokens pooler_config
         override_pooler_config profiler_config kv_transfer_config kv_events_config
         weight_transfer_config reasoning_config scheduler_cls otlp_traces_endpoint device_ids
-        ignore_patterns io_processor_plugin max_num_scheduled_tokens tokenizer_revision"""
+        ignore_patterns io_processor_plugin max_num_scheduled_tokens"""
     ),
     **_each("reasoning_parser worker_extension_cls", ""),
     **_each("tokenizer_mode config_format", "auto", "hf"),

@@ -74,7 +74,11 @@ class EngineOptions:
     def parse(cls, given: dict[str, Any]) -> "EngineOptions":
         """Check a caller's keyword arguments, in which `None` always means the default."""
         known = [field.name for field in dataclasses.fields(cls)]
-        given = keywords.take_known("engine option", given, [*known, *_ALIASES], keywords.ENGINE)
+        revision = given.get("revision") if given.get("tokenizer") is None else None
+        harmless = {**keywords.ENGINE, "tokenizer_revision": (revision or "main",)}
+        given = keywords.take_known("engine option", given, [*known, *_ALIASES], harmless)
+        if is_integer(given.get("max_model_len")) and given["max_model_len"] == -1:
+            del given["max_model_len"]  # vLLM's "as long as fits"
         for alias, name in _ALIASES.items():
             if (value := given.pop(alias, None)) is not None:
                 if given.get(name) not in (None, value):

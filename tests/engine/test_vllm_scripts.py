@@ -85,6 +85,15 @@ def test_one_error_lists_all_that_is_unsupported_or_misspelt(llm):
         make(tensor_paralel_size=1)
 
 
+def test_values_that_name_what_we_do_anyway_are_accepted():
+    parse = EngineOptions.parse
+    assert parse({"max_model_len": -1, "tokenizer_revision": "main"}) == EngineOptions()
+    assert parse({"revision": "v2", "tokenizer_revision": "v2"}) == EngineOptions(revision="v2")
+    for options in ({}, {"revision": "v1"}, {"revision": "v2", "tokenizer": "another"}):
+        with pytest.raises(InvalidArgumentError, match="tokenizer_revision"):
+            parse({"tokenizer_revision": "v2"} | options)
+
+
 def test_no_option_of_ours_is_listed_as_ignored():
     assert not keywords.ENGINE.keys() & EngineOptions.__dataclass_fields__
     assert not keywords.SAMPLING.keys() & SamplingParams.__dataclass_fields__
