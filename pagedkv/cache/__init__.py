@@ -1,5 +1,6 @@
 """Which block holds which tokens, and the tensors that hold K and V."""
 
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from pagedkv.cache.allocator import BlockAllocator
@@ -20,6 +21,17 @@ __all__ = [
     "OutOfBlocksError",
     "RoundRobinTables",
 ]
+
+
+def _has_torch() -> bool:
+    try:
+        return find_spec("torch") is not None
+    except (ImportError, ValueError):  # an import hook forbids it, or a mock stands in for it
+        return False
+
+
+if not _has_torch():  # so that `import *` gives the rest
+    __all__.remove("KVCache")
 
 
 def __getattr__(name: str) -> Any:
