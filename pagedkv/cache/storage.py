@@ -1,11 +1,11 @@
 """The tensors that hold K and V."""
 
 import math
-import os
 from collections.abc import Iterable
 
 import torch
 
+from pagedkv.cache import host_memory
 from pagedkv.cache.allocator import MAX_NUM_BLOCKS
 from pagedkv.cache.checks import as_ids, as_integer
 from pagedkv.errors import InvalidArgumentError
@@ -109,8 +109,7 @@ def _allocate(
         f"a KV cache with num_blocks={shapes[0][-4]:,} takes {nbytes:,} bytes, "
         f"which is more than device {str(device)!r} can allocate"
     )
-    # A system may grant more memory than it has, and kill the process that then fills it.
-    if nbytes >= (_host_bytes() if device.type == "cpu" else 2**63):
+    if nbytes >= (host_memory.most_bytes() if device.type == "cpu" else 2**63):
         raise CacheTooLargeError(message)
     try:
         return [torch.zeros(shape, dtype=dtype, device=device) for shape in shapes]
@@ -118,12 +117,6 @@ def _allocate(
         if device.type != "cpu" and not isinstance(error, torch.OutOfMemoryError):
             raise
         raise CacheTooLargeError(message) from error
-
-
-def _host_bytes() -> int:
-    if not hasattr(os, "sysconf"):  # Windows, which grants only what it has
-        return 2**63
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def _head_dims(head_dim: int, v_head_dim: int | None, mla: bool) -> tuple[int, int]:

@@ -1,7 +1,10 @@
 """How many blocks the KV cache gets."""
 
+import warnings
+
 import torch
 
+from pagedkv.cache import host_memory
 from pagedkv.cache.allocator import MAX_NUM_BLOCKS
 from pagedkv.cache.storage import CacheTooLargeError
 from pagedkv.engine.model import LoadedModel
@@ -13,6 +16,7 @@ from pagedkv.errors import InvalidArgumentError
 MIB = 2**20
 CPU_POOL_TOKENS = 16_384
 CPU_POOL_BYTES = 4096 * MIB
+CPU_SHARE_OF_FREE_MEMORY = 0.5  # the rest is for steps, which are not measured on a CPU
 GPU_POOL_SEQUENCES = 512  # of full length; a tiny model has no use for a whole card
 GRAPH_BYTES_PER_LAYER = 8 * MIB  # the driver's own memory for all graphs, which torch does not see
 SHARE_OF_FREE_MEMORY = 0.95
@@ -53,7 +57,7 @@ def choose_num_blocks(
             )
         return options.kv_cache_memory_bytes // block_bytes
     if device.type != "cuda":
-        return max(1, min(CPU_POOL_TOKENS // limits.block_size, CPU_POOL_BYTES // block_bytes))
+        return _cpu_num_blocks(limits.block_size, block_bytes)
 
     # A step's memory is needed twice: in the graphs' pool, and outside it for logprobs.
     num_logprobs = count_logprobs(options.max_logprobs, loaded.model.vocab_size)
@@ -74,6 +78,24 @@ def choose_num_blocks(
         )
     useful = max(GPU_POOL_SEQUENCES, limits.max_num_seqs) * limits.max_blocks_per_seq
     return min((allowed - needed) // block_bytes, useful)
+
+
+def _cpu_num_blocks(block_size: int, block_bytes: int) -> int:
+    usual = max(1, min(CPU_POOL_TOKENS // block_size, CPU_POOL_BYTES // block_bytes))
+    free = host_memory.free_bytes()
+    fitting = int(CPU_SHARE_OF_FREE_MEMORY * free) // block_bytes
+    if fitting >= usual:
+        return usual
+    cause = f"{free // MIB:,} MiB are free on this machine or within its container's limit"
+    if fitting == 0:
+        raise InvalidArgumentError(f"no memory is left for the KV cache: {cause}")
+    warnings.warn(
+        f"the KV cache holds {fitting * block_size:,} tokens, not {usual * block_size:,}, since "
+        f"only {cause}; kv_cache_memory_bytes sets its size",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+    return fitting
 
 
 def _step_bytes(runner: Runner, num_logprobs: int, device: torch.device) -> int:
