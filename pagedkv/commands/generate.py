@@ -18,6 +18,8 @@ from pagedkv.commands.engine_options import (
     given_flags,
 )
 from pagedkv.commands.prompt_file import Record, read_records
+from pagedkv.commands.result_files import backup_path, is_regular
+from pagedkv.commands.stop_signals import Stopped, StopSignals
 from pagedkv.engine.sampling import RequestOutputKind, SamplingParams
 from pagedkv.errors import InvalidArgumentError
 
@@ -25,10 +27,11 @@ if TYPE_CHECKING:
     from pagedkv.commands.writers import JsonlWriter, TextWriter
     from pagedkv.engine.llm_engine import LLMEngine
 
+_DEFAULTS: dict[str, Any] = {"max_tokens": 128, "temperature": 0.7}
 _SAMPLING_FLAGS: dict[str, tuple[type, str]] = {
-    "max_tokens": (int, "most tokens to generate (default: %(default)s)"),
+    "max_tokens": (int, f"most tokens to generate (default: {_DEFAULTS['max_tokens']})"),
     "min_tokens": (int, "fewest tokens to generate"),
-    "temperature": (float, "0 is greedy (default: %(default)s)"),
+    "temperature": (float, f"0 is greedy (default: {_DEFAULTS['temperature']})"),
     "top_k": (int, "keep only this many tokens"),
     "top_p": (float, "keep only this much probability"),
     "min_p": (float, "drop tokens below this share of the likeliest"),
@@ -61,38 +64,54 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     sampling = parser.add_argument_group("sampling")
     add_flags(sampling, _SAMPLING_FLAGS)
     sampling.add_argument("--stop", action="append", metavar="TEXT", help="may be repeated")
-    parser.set_defaults(max_tokens=128, temperature=0.7)
     add_engine_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     # Whatever can be checked without the model is checked before the wait for it.
     kind = RequestOutputKind.DELTA if arguments.output is None else RequestOutputKind.FINAL_ONLY
-    defaults = {**given_flags(arguments, _SAMPLING_KEYS), "output_kind": kind}
+    flags = {**given_flags(arguments, _SAMPLING_KEYS), "output_kind": kind}
+    asks_checkpoint = arguments.generation_config == "auto"
+    defaults = ({"max_tokens": None} if asks_checkpoint else _DEFAULTS) | flags
     SamplingParams(**defaults)
     records = _records(arguments)
     params = [_sampling_params(record, defaults) for record in records]
-    _check_output(arguments)
+    path = _output_path(arguments)
 
-    from pagedkv.engine.llm_engine import LLMEngine
+    with contextlib.ExitStack() as stack:
+        with _noting_untouched(path):
+            from pagedkv.engine.llm_engine import LLMEngine
 
-    engine = LLMEngine(arguments.model, **engine_options(arguments))
-    try:
-        for index, record in enumerate(records):
-            with _blame(record):
-                prompt = _prompt(engine, record.fields, arguments.chat)
-                engine.add_request(str(index), prompt, params[index])
+            engine = LLMEngine(arguments.model, **engine_options(arguments))
+            stack.callback(engine.shutdown)
+            if asks_checkpoint:
+                defaults = _DEFAULTS | _checkpoint_defaults(engine) | flags
+                params = [_sampling_params(record, defaults) for record in records]
+            for index, record in enumerate(records):
+                with _blame(record):
+                    prompt = _prompt(engine, record.fields, arguments.chat)
+                    engine.add_request(str(index), prompt, params[index])
         if not arguments.prompts and arguments.input is None:
             print(f'pagedkv: no prompt or --input; continuing "{DEFAULT_PROMPT}"', file=sys.stderr)
         streams_to_terminal = arguments.output in (None, "-") and sys.stdout.isatty()
         shows_progress = len(records) > 1 and not streams_to_terminal and not arguments.quiet
-        with _open_writer(arguments.output, records, params) as writer:
-            summary = _generate(engine, writer, len(records), shows_progress)
-    finally:
-        engine.shutdown()
+        signals = StopSignals(may_block=not is_regular(path))
+        try:
+            with _open_writer(arguments.output, path, records, params, signals) as writer:
+                summary = _generate(engine, writer, signals, len(records), shows_progress)
+        except Stopped as stopped:
+            print(f"pagedkv: {stopped}", file=sys.stderr)
+            return stopped.exit_status
     if not arguments.quiet:
         print(summary, file=sys.stderr)
     return 0
+
+
+def _checkpoint_defaults(engine: LLMEngine) -> dict[str, Any]:
+    """Compared by identity, since a checkpoint may set a value that equals the engine's own."""
+    chosen, own = engine.get_default_sampling_params(), SamplingParams()
+    values = {name: getattr(chosen, name) for name in _DEFAULTS}
+    return {name: value for name, value in values.items() if value is not getattr(own, name)}
 
 
 def _records(arguments: argparse.Namespace) -> list[Record]:
@@ -151,37 +170,55 @@ def _pick(fields: dict[str, Any], keys: list[str]) -> dict[str, Any]:
     return {key: fields[key] for key in keys if key in fields}
 
 
-def _check_output(arguments: argparse.Namespace) -> None:
+def _output_path(arguments: argparse.Namespace) -> Path | None:
     if arguments.output in (None, "-"):
-        return
+        return None
     path = Path(arguments.output).expanduser()
     if path.is_dir() or not path.parent.is_dir():
         raise InvalidArgumentError(f"--output must be a file in a folder that exists, got {path}")
-    has_input_file = arguments.input not in (None, "-")
-    if has_input_file and path.is_file() and path.samefile(Path(arguments.input).expanduser()):
-        raise InvalidArgumentError("--output would overwrite --input")
+    if arguments.input not in (None, "-"):
+        source = Path(arguments.input).expanduser()
+        if any(each.is_file() and each.samefile(source) for each in (path, backup_path(path))):
+            raise InvalidArgumentError("--output would overwrite --input")
+    return path
+
+
+@contextlib.contextmanager
+def _noting_untouched(path: Path | None) -> Iterator[None]:
+    """An earlier run's results must not pass for this one's."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        if path is not None:
+            print(f"pagedkv: nothing was written to {path}", file=sys.stderr)
+        raise
 
 
 @contextlib.contextmanager
 def _open_writer(
-    path: str | None, records: list[Record], params: list[SamplingParams]
+    output: str | None,
+    path: Path | None,
+    records: list[Record],
+    params: list[SamplingParams],
+    signals: StopSignals,
 ) -> Iterator[TextWriter | JsonlWriter]:
-    from pagedkv.commands.writers import JsonlWriter, TextWriter
+    from pagedkv.commands.writers import TextWriter, open_jsonl
 
-    if path is None:
+    if output is None:
         yield TextWriter(sys.stdout, [each.n for each in params])
         return
-    with contextlib.ExitStack() as stack:
-        stream = sys.stdout
-        if path != "-":
-            stream = stack.enter_context(Path(path).expanduser().open("w", encoding="utf-8"))
-        writer = JsonlWriter(stream, [_pick(record.fields, _ECHOED_KEYS) for record in records])
-        stack.callback(writer.write_waiting)
+    echoed = [_pick(record.fields, _ECHOED_KEYS) for record in records]
+    with signals.held(), open_jsonl(path, echoed) as writer:
         yield writer
+        signals.raise_if_received()
 
 
 def _generate(
-    engine: LLMEngine, writer: TextWriter | JsonlWriter, num_prompts: int, shows_progress: bool
+    engine: LLMEngine,
+    writer: TextWriter | JsonlWriter,
+    signals: StopSignals,
+    num_prompts: int,
+    shows_progress: bool,
 ) -> str:
     """Run the engine until it is idle, and return the closing line."""
     from tqdm import tqdm
@@ -197,9 +234,12 @@ def _generate(
         miniters=0,
     ) as bar:
         while engine.has_unfinished_requests():
-            outputs = engine.step()
-            for output in outputs:
-                writer.add(int(output.request_id), output)
+            outputs = []
+            try:
+                with signals.allowed():
+                    outputs = engine.step()
+            finally:  # a signal may come just as the step returns
+                writer.add(outputs)
             stats = engine.stats()
             bar.set_postfix_str(f"{stats.num_generated_tokens:,} tokens", refresh=False)
             bar.update(sum(output.finished for output in outputs))

@@ -3,6 +3,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -13,6 +14,7 @@ from pagedkv.commands import generate
 
 TOY = ["generate", "--model", "toy", "--device", "cpu", "--max-tokens", "6", "--ignore-eos"]
 GREEDY = [*TOY, "--temperature", "0"]
+AUTO = "--generation-config auto"
 
 
 @pytest.fixture(scope="module")
@@ -114,7 +116,39 @@ def test_an_interruption_keeps_finished_results(monkeypatch, capsys):
     write_jsonl(["slow", {"prompt": "quick", "max_tokens": 1}])
     assert main([*TOY, "--input", "in.jsonl", "--output", "out.jsonl"]) == 130
     assert [result["prompt"] for result in results()] == ["quick"]
-    assert capsys.readouterr().err.strip() == "pagedkv: interrupted"
+    assert capsys.readouterr().err == (
+        "pagedkv: out.jsonl has 1 of 2 results\n\npagedkv: interrupted\n"
+    )
+
+
+@pytest.mark.parametrize(
+    ("checkpoint", "flags", "line", "temperature", "max_tokens"),
+    [
+        ({"temperature": 0.1, "max_new_tokens": 5}, "", {}, 0.7, 128),
+        ({"temperature": 0.1, "max_new_tokens": 5}, AUTO, {}, 0.1, 5),
+        ({"temperature": 1.0, "max_new_tokens": 16}, AUTO, {}, 1.0, 16),
+        ({"top_p": 0.5}, AUTO, {}, 0.7, 128),
+        ({"temperature": 0.1, "max_new_tokens": 5}, f"{AUTO} --temperature 0.7", {}, 0.7, 5),
+        ({"temperature": 0.1, "max_new_tokens": 5}, AUTO, {"max_tokens": 3}, 0.1, 3),
+        ({"max_new_tokens": 130}, f"{AUTO} --min-tokens 129", {}, 0.7, 130),
+    ],
+)
+def test_the_checkpoints_defaults_come_between_the_flags_and_ours(
+    checkpoint, flags, line, temperature, max_tokens
+):
+    config = {"model_type": "llama", "vocab_size": 64, "hidden_size": 16, "intermediate_size": 16}
+    config |= {"num_hidden_layers": 1, "num_attention_heads": 2}
+    Path("config.json").write_text(json.dumps(config))
+    Path("generation_config.json").write_text(json.dumps(checkpoint))
+    write_jsonl([{"prompt_token_ids": [1], **line}])
+    command = "generate --model . --load-format dummy --device cpu --ignore-eos --seed 1 "
+    with mock.patch.object(
+        LLMEngine, "submit", autospec=True, side_effect=LLMEngine.submit
+    ) as submit:
+        assert main(f"{command} --input in.jsonl --output out.jsonl {flags}".split()) == 0
+    params = submit.call_args.args[1].params
+    assert (params.temperature, params.top_p) == (temperature, checkpoint.get("top_p", 1))
+    assert len(results()[0]["outputs"][0]["token_ids"]) == max_tokens
 
 
 @pytest.mark.parametrize(
