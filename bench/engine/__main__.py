@@ -5,20 +5,21 @@ python -m bench.engine --models Qwen3-0.6B --engines pagedkv --cases batch
 """
 
 import argparse
+import itertools
 import json
 import multiprocessing
 import re
-import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from bench.engine import models
-from bench.engine.report import FORMAT
+from bench.engine.report import DEFAULTS, FORMAT
 from bench.engine.runs import CASES, ENGINES
 
 RESULTS = Path(__file__).parents[1] / "results"
+MODELS = Path(__file__).parents[2] / "build" / "models"  # vLLM's compile cache goes by the path
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -28,8 +29,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--engines", nargs="+", choices=ENGINES, default=list(ENGINES))
     add("--cases", nargs="+", choices=CASES, default=CASES)
     add("--options", type=json.loads, default={}, help="pagedkv's engine options, as JSON")
-    add("--peer-seconds", type=float, default=600, help="when to stop a case of transformers'")
-    add("--scale", type=float, default=1, help="the share of requests and of output to keep")
+    add("--peer-options", type=json.loads, default={}, help="vLLM's, likewise")
+    add("--scale", type=float, default=1, help="the share of requests and of their tokens to keep")
     add("--output", type=Path, help="by default a file in bench/results, named for the card")
     return parser.parse_args()
 
@@ -48,21 +49,19 @@ def _default_output(runs: list[dict[str, Any]]) -> Path:
 def main() -> None:
     args = parse_arguments()
     runs: list[dict[str, Any]] = []
-    record = {"format": FORMAT, "options": args.options, "scale": args.scale, "runs": runs}
-    for engine in args.engines:
-        # A process for each engine, so that start-up is timed from nothing.
+    settings = {name: vars(args)[name] for name in DEFAULTS}
+    record = {"format": FORMAT, **settings, "runs": runs}
+    for name, engine in itertools.product(args.models, args.engines):
+        folder = MODELS / name
+        folder.mkdir(parents=True, exist_ok=True)
+        models.write_folder(name, folder)
+        # A process for each run, so that start-up is timed from nothing.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            for index, name in enumerate(args.models):
-                with tempfile.TemporaryDirectory() as folder:
-                    models.write_folder(name, Path(folder))
-                    start = time.time()
-                    born = None if index else start
-                    job = process.submit(ENGINES[engine], name, Path(folder), args, born)
-                    results = job.result() | {"wall_s": time.time() - start}
-                runs.append({"engine": engine, "model": name, **_rounded(results)})
-                print(json.dumps(runs[-1]), flush=True)
-                output = args.output or _default_output(runs)
-                output.write_text(json.dumps(record, indent=1) + "\n")
+            results = process.submit(ENGINES[engine], name, folder, args, time.time()).result()
+        runs.append({"engine": engine, "model": name, **_rounded(results)})
+        print(json.dumps(runs[-1]), flush=True)
+        output = args.output or _default_output(runs)
+        output.write_text(json.dumps(record, indent=1) + "\n")
 
 
 if __name__ == "__main__":

@@ -4,23 +4,24 @@ import contextlib
 import itertools
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import numpy as np
 import torch
 
-from bench.engine.workloads import TEMPERATURE, Workload
+from bench.engine.workloads import LIMITS, TEMPERATURE, Workload
 from pagedkv import LLM, RequestOutputKind, SamplingParams
 from pagedkv.engine.runner import LaunchedStep, Runner
 
 
+def start(folder: Path, options: dict[str, Any]) -> LLM:
+    return LLM(folder, load_format="dummy", **LIMITS | options)
+
+
 def params(length: int, **options: Any) -> SamplingParams:
     return SamplingParams(temperature=TEMPERATURE, ignore_eos=True, max_tokens=length, **options)
-
-
-def warm_up(llm: LLM, workload: Workload) -> None:
-    llm.generate(workload.prompts[:16], params(4), use_tqdm=False)
 
 
 def offline(llm: LLM, workload: Workload) -> dict[str, Any]:
@@ -32,11 +33,8 @@ def offline(llm: LLM, workload: Workload) -> dict[str, Any]:
         start = time.perf_counter()
         outputs = llm.generate(workload.prompts, all_params, use_tqdm=False)
         seconds = time.perf_counter() - start
-    if [len(output.outputs[0].token_ids) for output in outputs] != workload.output_lens:
-        raise RuntimeError("the outputs do not have the lengths that were asked for")
     return {
-        "seconds": seconds,
-        "tokens_per_s": workload.num_output_tokens / seconds,
+        **workload.rate(outputs, seconds),
         "num_steps": steps.count,
         "host_us_per_step": 1e6 * (seconds - steps.waited) / steps.count,
         "gpu_busy_share": steps.device_seconds() / seconds,

@@ -7,10 +7,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from bench.engine.workloads import OFFLINE
 from bench.kernels.report import TIMES, _markdown, machine_summary
 
-FORMAT = 2
+FORMAT = 3
 MARKED_BLOCK = re.compile(r"(<!-- engine: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
+DEFAULTS = {"options": {}, "peer_options": {}, "scale": 1}
 MISSING = "Not measured in this run."
 
 Json = dict[str, Any]
@@ -26,27 +28,30 @@ def load(path: Path) -> Json:
 def machine(record: Json) -> str:
     described = _runs(record, "pagedkv", "machine")
     lines = [machine_summary(described[0]["machine"]) if described else "Measured without a GPU."]
-    if record["options"] or record["scale"] != 1:
-        lines.append(f"Not the defaults: options {record['options']}, scale {record['scale']}.")
-    for run in _runs(record, "transformers", "batch")[:1]:
-        lines.append(f"transformers {run['version']} attended with `{run['batch']['attention']}`.")
+    lines += [f"vLLM is {run['version']}." for run in _runs(record, "vllm", "version")[:1]]
+    changed = [
+        f"{name} {record[name]}" for name, usual in DEFAULTS.items() if record[name] != usual
+    ]
+    if changed:
+        lines.append(f"Not the defaults: {', '.join(changed)}.")
     return "\n".join(lines)
 
 
 def offline(record: Json) -> str:
-    rows = [["Case", "pagedkv", "of the floor", "GPU busy", "host µs a step", "transformers"]]
-    for case in ("batch", "single"):
-        peers = {run["model"]: run[case] for run in _runs(record, "transformers", case)}
+    rows = [["Case", "pagedkv", "vLLM", "ratio", "of the floor", "GPU busy", "host µs a step"]]
+    for case in OFFLINE:
+        peers = {run["model"]: run[case]["tokens_per_s"] for run in _runs(record, "vllm", case)}
         for run in _runs(record, "pagedkv", case):
-            ours = run[case]
+            ours, theirs = run[case], peers.get(run["model"])
             rows.append(
                 [
                     f"{run['model']}, {case}",
                     f"{ours['tokens_per_s']:,.0f}",
+                    f"{theirs:,.0f}" if theirs else "not run",
+                    f"{ours['tokens_per_s'] / theirs:.2f}{TIMES}" if theirs else "",
                     f"{ours['share_of_floor']:.0%}" if "share_of_floor" in ours else "",
                     f"{ours['gpu_busy_share']:.1%}",
                     f"{ours['host_us_per_step']:,.0f}",
-                    _peer_cell(peers.get(run["model"])),
                 ]
             )
     return _table(rows)
@@ -75,8 +80,8 @@ def resources(record: Json) -> str:
         rows.append(
             [
                 f"{run['engine']}, {run['model']}",
-                f"{run['first_token_s']:.1f} s" if "first_token_s" in run else "",
-                f"{run['peak_gib']:.1f} GiB",
+                f"{run['first_token_s']:.1f} s",
+                f"{run['peak_gib']:.1f} GiB" if "peak_gib" in run else "",
                 f"{run['kv_cache_tokens']:,}" if "kv_cache_tokens" in run else "",
             ]
         )
@@ -95,13 +100,6 @@ def fill(page: str, record: Json) -> str:
 
 def _runs(record: Json, engine: str, having: str) -> list[Json]:
     return [run for run in record["runs"] if run["engine"] == engine and having in run]
-
-
-def _peer_cell(case: Json | None) -> str:
-    if case is None:
-        return "not run"
-    rate, done = f"{case['tokens_per_s']:,.0f}", case["share_done"]
-    return rate if done == 1 else f"{rate} (stopped after {case['seconds']:.0f} s, at {done:.1%})"
 
 
 def _table(rows: list[list[str]]) -> str:

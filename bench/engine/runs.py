@@ -8,8 +8,7 @@ from typing import Any
 
 from bench.engine import models, workloads
 
-OFFLINE = {"single": workloads.single, "batch": workloads.batch}
-CASES = [*OFFLINE, "online", "shared"]
+CASES = [*workloads.OFFLINE, "online", "shared"]
 ONLINE_RATES = {"Qwen3-0.6B": 100, "Qwen3-8B": 25, "tiny": 100}  # requests a second
 ONLINE_SECONDS = 3
 SHARED_MODELS = ("Qwen3-8B", "tiny")
@@ -17,23 +16,20 @@ SHARED_MODELS = ("Qwen3-8B", "tiny")
 Json = dict[str, Any]
 
 
-def run_pagedkv(name: str, folder: Path, args: argparse.Namespace, born: float | None) -> Json:
-    """`born` is when the process was started, if this is its first run."""
+def run_pagedkv(name: str, folder: Path, args: argparse.Namespace, born: float) -> Json:
+    """`born` is when the process was started."""
     from bench.engine import ours
-    from pagedkv import LLM
 
-    llm = LLM(folder, load_format="dummy", **args.options)
+    llm = ours.start(folder, args.options)
     llm.generate("hello", ours.params(1), use_tqdm=False)
-    results: Json = {} if born is None else {"first_token_s": time.time() - born}
+    results: Json = {"first_token_s": time.time() - born}
     machine = _describe_machine()  # before the cases heat the card, which would lower its ceilings
-    ours.warm_up(llm, workloads.batch().scaled(args.scale))
-    for case, make in OFFLINE.items():
-        if case in args.cases:
-            workload = make().scaled(args.scale)
-            results[case] = ours.offline(llm, workload)
-            if machine:
-                floor = workloads.floor_seconds(workload, models.CONFIGS[name], machine)
-                results[case]["share_of_floor"] = floor / results[case]["seconds"]
+    ours.offline(llm, workloads.warm_up().scaled(args.scale))
+    for case, workload in _offline_cases(args).items():
+        results[case] = ours.offline(llm, workload)
+        if machine:
+            floor = workloads.floor_seconds(workload, models.CONFIGS[name], machine)
+            results[case]["share_of_floor"] = floor / results[case]["seconds"]
     if "online" in args.cases:
         rate = ONLINE_RATES[name]
         arrivals = workloads.online(rate, ONLINE_SECONDS * args.scale)
@@ -41,32 +37,35 @@ def run_pagedkv(name: str, folder: Path, args: argparse.Namespace, born: float |
     results["kv_cache_tokens"] = llm.stats().num_blocks * llm.stats().block_size
     results["peak_gib"] = _peak_gib()
     if "shared" in args.cases and name in SHARED_MODELS:
-        workload = workloads.shared(args.scale)
+        workload = workloads.shared().scaled(args.scale)
         results["shared"] = ours.offline(llm, workload)
         llm.shutdown()
-        llm = LLM(folder, load_format="dummy", **args.options | {"share_prefixes": False})
-        ours.warm_up(llm, workloads.single())
+        llm = ours.start(folder, args.options | {"share_prefixes": False})
+        ours.offline(llm, workloads.warm_up().scaled(args.scale))
         results["unshared"] = ours.offline(llm, workload)
     llm.shutdown()
     return results | ({"machine": machine} if machine else {})
 
 
-def run_transformers(name: str, folder: Path, args: argparse.Namespace, _: float | None) -> Json:
-    import torch
-
+def run_vllm(name: str, folder: Path, args: argparse.Namespace, born: float) -> Json:
     from bench.engine import peer
 
-    _forget_memory()
-    with peer.start(folder, "cuda" if torch.cuda.is_available() else "cpu") as manager:
-        results: Json = {
-            case: peer.offline(manager, make().scaled(args.scale), limit=args.peer_seconds)
-            for case, make in OFFLINE.items()
-            if case in args.cases
-        }
-    return results | {"peak_gib": _peak_gib(), "version": peer.VERSION}
+    llm = peer.start(folder, args.peer_options)
+    llm.generate("hello", peer.params(1), use_tqdm=False)
+    results: Json = {"version": peer.VERSION, "first_token_s": time.time() - born}
+    peer.offline(llm, workloads.warm_up().scaled(args.scale))
+    for case, workload in _offline_cases(args).items():
+        results[case] = peer.offline(llm, workload)
+    llm.llm_engine.engine_core.shutdown()  # its own process, which holds the card's memory
+    return results
 
 
-ENGINES = {"pagedkv": run_pagedkv, "transformers": run_transformers}
+ENGINES = {"pagedkv": run_pagedkv, "vllm": run_vllm}
+
+
+def _offline_cases(args: argparse.Namespace) -> dict[str, workloads.Workload]:
+    chosen = {case: make for case, make in workloads.OFFLINE.items() if case in args.cases}
+    return {case: make().scaled(args.scale) for case, make in chosen.items()}
 
 
 def _describe_machine() -> Json | None:

@@ -25,12 +25,20 @@ def test_every_case_runs_and_fills_the_page(tmp_path, monkeypatch):
     args = argparse.Namespace(cases=runs.CASES, scale=0.01, options={"device": "cpu"})
     ours = {"engine": "pagedkv", "model": "tiny", **runs.run_pagedkv("tiny", tmp_path, args, 0.0)}
     assert ours["batch"]["num_cached_tokens"] == 0
-    stopped = {"tokens_per_s": 1234, "seconds": 10, "share_done": 0.09, "attention": "sdpa"}
-    peer = {"engine": "transformers", "model": "tiny", "version": "5", "peak_gib": 1}
-    record = {"options": args.options, "scale": 0.01, "runs": [ours, peer | {"batch": stopped}]}
+    long_prompt = ours["32k-prompt"]
+    assert long_prompt["tokens_per_s"] * long_prompt["seconds"] == pytest.approx(320)
+    twice = {"tokens_per_s": 2 * ours["batch"]["tokens_per_s"]}
+    peer = {
+        "engine": "vllm",
+        "model": "tiny",
+        "version": "0.26",
+        "first_token_s": 9,
+        "batch": twice,
+    }
+    record = {**vars(args), "peer_options": {}, "runs": [ours, peer]}
     page = report.fill(PAGE.read_text(encoding="utf-8"), record)
     assert report.MISSING not in page
-    for words in ("1,234 (stopped after 10 s, at 9.0%)", "not run", "Not the defaults"):
+    for words in (f"0.50{report.TIMES}", "not run", "vLLM is 0.26", "Not the defaults: options"):
         assert words in page
     assert report.fill(page, record) == page
     assert report.fill(page, record | {"runs": []}).count(report.MISSING) == 4
