@@ -6,12 +6,15 @@ engine thread   ... step ... step ...  `-> step ... step ... put
 """
 
 import asyncio
+import functools
 import reprlib
 import uuid
 import weakref
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
+from pagedkv.engine import keywords
+from pagedkv.engine.engine_args import FromEngineArgs
 from pagedkv.engine.lanes import ITEM_SIZE, Lanes, size_of
 from pagedkv.engine.llm_engine import EngineStats, LLMEngine
 from pagedkv.engine.options import is_integer
@@ -20,7 +23,6 @@ from pagedkv.engine.prompts import PromptType
 from pagedkv.engine.request import Request
 from pagedkv.engine.sampling import RequestOutputKind, SamplingParams
 from pagedkv.engine.stream import OutputStream
-from pagedkv.engine.text.detokenizer import BeforeMessage
 from pagedkv.engine.worker import Ticket, Worker
 from pagedkv.errors import InvalidArgumentError
 
@@ -29,7 +31,7 @@ DEFAULT_MAX_QUEUE_SIZE = 4096
 Result = TypeVar("Result")
 
 
-class AsyncLLMEngine:
+class AsyncLLMEngine(FromEngineArgs):
     """An `LLMEngine` in a thread of its own, for any number of tasks and event loops.
 
     It takes `LLMEngine`'s options, and loads the model before it returns. `max_queue_size` is the
@@ -60,6 +62,10 @@ class AsyncLLMEngine:
         """The transformers tokenizer, or `None` for a model that has none."""
         return self._engine.get_tokenizer()
 
+    def get_default_sampling_params(self) -> SamplingParams:
+        """What a request gets for each value that it does not give."""
+        return self._engine.get_default_sampling_params()
+
     async def generate(
         self,
         prompt: PromptType,
@@ -67,8 +73,10 @@ class AsyncLLMEngine:
         request_id: str | None = None,
         *,
         priority: int = 0,
+        **unsupported: Any,
     ) -> AsyncGenerator[RequestOutput, None]:
         """A request's outputs as they come. Cancelling or closing the iteration aborts it."""
+        keywords.take_known("keyword", unsupported, (), keywords.ADD_REQUEST)
         prompts = {uuid.uuid4().hex if request_id is None else _checked_id(request_id): prompt}
         with await self.submit(prompts, sampling_params, priority=priority) as stream:
             async for output in stream:
@@ -112,13 +120,10 @@ class AsyncLLMEngine:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> dict[str, Any]:
         """The prompt that asks for the next message of a conversation."""
-        prompt = await self._in_thread(
+        return await self._in_thread(
             lambda: self._engine.chat_prompt(messages, chat_template_kwargs=chat_template_kwargs),
             size_of(messages, chat_template_kwargs),
         )
-        if not (chat_template_kwargs or {}).get("continue_final_message"):
-            prompt["prompt"] = BeforeMessage(prompt["prompt"])
-        return prompt
 
     async def abort(self, request_ids: str | Iterable[str]) -> None:
         """End requests with `finish_reason="abort"`, and wait until their blocks are free."""
@@ -126,9 +131,14 @@ class AsyncLLMEngine:
         ids: Any = request_ids if is_many else [request_ids]
         await asyncio.wrap_future(self._worker.abort([_checked_id(each) for each in ids]))
 
-    async def reset_prefix_cache(self) -> bool:
-        """Forget every cached prefix, and return `True`. Running requests keep their blocks."""
-        await asyncio.wrap_future(self._worker.call(self._engine.reset_prefix_cache))
+    async def reset_prefix_cache(
+        self, reset_running_requests: bool = False, **unsupported: Any
+    ) -> bool:
+        """Forget every cached prefix, and return `True`, as `LLMEngine` does."""
+        # Checked here, since an error in the engine's thread would stop it.
+        keywords.take_known("keyword", unsupported, (), keywords.RESET)
+        reset = functools.partial(self._engine.reset_prefix_cache, bool(reset_running_requests))
+        await asyncio.wrap_future(self._worker.call(reset))
         return True
 
     async def check_health(self) -> None:

@@ -1,5 +1,6 @@
 """A script written for vLLM runs with its import changed, or hears at once all that it cannot."""
 
+import asyncio
 import copy
 import dataclasses
 import functools
@@ -13,6 +14,7 @@ from tqdm import tqdm
 from pagedkv import (
     LLM,
     AsyncEngineArgs,
+    AsyncLLMEngine,
     EngineArgs,
     LLMEngine,
     SamplingParams,
@@ -112,6 +114,28 @@ def test_engine_args_start_an_engine():
     for call in (lambda: LLM.from_engine_args(args), lambda: EngineArgs("toy", enable_lora=True)):
         with pytest.raises(InvalidArgumentError, match="enable_lora"):
             call()
+
+
+def test_an_async_script_runs(llm):
+    engine = AsyncLLMEngine.from_engine_args(AsyncEngineArgs("toy", device="cpu", num_blocks=9))
+
+    async def answer(**arguments):
+        return [each async for each in engine.generate("Hi", GREEDY, "id", **arguments)][-1:]
+
+    async def script():
+        with pytest.raises(InvalidArgumentError, match=r"'lora_request'.*'priorty'"):
+            await answer(lora_request="a", priorty=1, trace_headers={})
+        with pytest.raises(InvalidArgumentError, match="'device'"):
+            await engine.reset_prefix_cache(device="gpu")
+        assert await engine.reset_prefix_cache(True, reset_connector=False) is True
+        return await answer(lora_request=None, trace_headers=None, data_parallel_rank=None)
+
+    try:
+        assert engine.stats().num_blocks == 9
+        assert engine.get_default_sampling_params() == SamplingParams()
+        assert tokens(asyncio.run(script())) == tokens(generate(llm, "Hi"))
+    finally:
+        engine.shutdown()
 
 
 def test_chat_takes_priorities_and_a_progress_bar():
