@@ -334,6 +334,17 @@ def test_a_detail_that_is_left_out_gets_a_warning(template, fields, what):
         read(make_tokenizer(template=template), [{"role": "assistant", "content": "a"} | fields])
 
 
+def test_a_warning_is_shown_once_but_only_so_many_are_remembered(monkeypatch):
+    monkeypatch.setattr("pagedkv.engine.chat.reader.MAX_REMEMBERED_WARNINGS", 4)
+    tokenizer = make_tokenizer()
+    read(tokenizer, turns(("user", "a")))  # an import would make Python forget its warnings
+    with warnings.catch_warnings(record=True) as shown:
+        warnings.simplefilter("default")
+        for field in "aabcdefa":
+            read(tokenizer, [{"role": "user", "content": "a", field: 1}])
+    assert "".join(str(each.message).split("'")[1] for each in shown) == "abcdefa"
+
+
 @pytest.mark.parametrize(
     ("message", "options", "what"),
     [

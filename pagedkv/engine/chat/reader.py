@@ -13,6 +13,10 @@ from pagedkv.engine.prompts import PromptReader
 from pagedkv.engine.text.detokenizer import BeforeMessage
 from pagedkv.errors import InvalidArgumentError
 
+# Python remembers each warning for good, to show it once, but a server's clients word these.
+MAX_REMEMBERED_WARNINGS = 1024
+_warned: dict[Any, Any] = {}
+
 
 class ChatReader:
     """Turns conversations into prompts. Any thread may call it."""
@@ -98,4 +102,6 @@ def _report_omissions(
         complaint = f"the chat template leaves out {omission.what}"
         if omission.is_essential and not is_callers_template:
             raise InvalidArgumentError(complaint)
-        warnings.warn(complaint, stacklevel=1)
+        if len(_warned) > MAX_REMEMBERED_WARNINGS:
+            _warned.clear()
+        warnings.warn_explicit(complaint, UserWarning, __file__, 0, __name__, _warned)
