@@ -24,6 +24,8 @@ _FLAGS: dict[str, tuple[type, str]] = {
     "served_model_name": (str, "the model's name in the API (default: as loaded)"),
     "max_queue_size": (int, "most unfinished completions before 429"),
     "max_body_bytes": (int, "largest request before 413"),
+    "max_connections": (int, "most open connections before 503 (default: 8192)"),
+    "upload_timeout": (float, "seconds for a request's head, and for its body (default: 60)"),
     "max_logprobs": (int, "most logprobs that a request may ask for"),
     "shutdown_timeout": (int, "seconds that requests get after SIGTERM (default: %(default)s)"),
     "access_log": (bool, "print a line for each request (default: on)"),
@@ -53,14 +55,15 @@ def run(arguments: argparse.Namespace) -> int:
 
     from pagedkv.engine.async_engine import AsyncLLMEngine
     from pagedkv.server.app import check_settings, create_app
-    from pagedkv.server.serving import BACKLOG, Server, bind, url_of
+    from pagedkv.server.serving import BACKLOG, Server, bind, make_room_for, url_of
 
     model = arguments.model if arguments.model_name is None else arguments.model_name
     name = arguments.served_model_name or model
-    settings = given_flags(arguments, ["api_key", "max_body_bytes"])
+    settings = given_flags(arguments, ["api_key", "max_body_bytes", "upload_timeout"])
     options = engine_options(arguments) | given_flags(arguments, ["max_queue_size", "max_logprobs"])
     # Whatever can be checked without the model is checked before the wait for it.
     check_settings(name, **settings)
+    max_connections = make_room_for(arguments.max_connections)
     with bind(arguments.host, arguments.port) as listener:
         # With the default seed, replicas and restarts would all draw the same samples.
         engine = AsyncLLMEngine(model, seed=secrets.randbits(63), **options)
@@ -70,6 +73,8 @@ def run(arguments: argparse.Namespace) -> int:
                 engine,
                 drain_seconds=arguments.shutdown_timeout,
                 access_log=arguments.access_log,
+                max_connections=max_connections,
+                **given_flags(arguments, ["upload_timeout"]),
             )
             server.stop_on_sigterm()
             # Or else each full collection walks all of torch and transformers, while streams wait.

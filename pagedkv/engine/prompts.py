@@ -9,7 +9,6 @@ import numpy as np
 import torch
 
 from pagedkv.engine import keywords
-from pagedkv.engine.chat.messages import join_text_parts as join_text_parts
 from pagedkv.engine.chat.messages import kind_of
 from pagedkv.engine.options import is_integer
 from pagedkv.errors import ContextLengthError, InvalidArgumentError

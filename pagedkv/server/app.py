@@ -1,11 +1,16 @@
 """The routes, and the checks that come before a body is read."""
 
+import asyncio
+import contextlib
 import inspect
+import math
 import reprlib
 import secrets
 import time
+from collections.abc import AsyncIterator
 from typing import Any
 
+import anyio
 import prometheus_client
 from fastapi import Depends, FastAPI, Request, Response
 from fastapi.responses import JSONResponse
@@ -13,15 +18,18 @@ from starlette.requests import ClientDisconnect
 
 from pagedkv.engine.async_engine import AsyncLLMEngine
 from pagedkv.engine.options import is_integer
-from pagedkv.errors import InvalidArgumentError
-from pagedkv.server.bodies import AnyBody, ChatBody, CompletionBody, parse
+from pagedkv.engine.sampling import SamplingParams
+from pagedkv.engine.text.vocabulary import Vocabulary
+from pagedkv.errors import EngineStoppedError, InvalidArgumentError
+from pagedkv.server.bodies import ChatBody, CompletionBody, parse
 from pagedkv.server.delivery import Delivery
-from pagedkv.server.errors import EXPECTED_ERRORS, Refusal, error_response
-from pagedkv.server.logprobs import Spelling
+from pagedkv.server.errors import EXPECTED_ERRORS, Refusal, blaming, error_response
 from pagedkv.server.metrics import Metrics, Stopwatch
 from pagedkv.server.replies import ChatReply, CompletionReply, Reply
 
 DEFAULT_MAX_BODY_BYTES = 4 * 2**20
+DEFAULT_UPLOAD_TIMEOUT = 60
+HEALTH_POLL_SECONDS = 0.25
 
 
 def create_app(
@@ -30,12 +38,15 @@ def create_app(
     *,
     api_key: str | None = None,
     max_body_bytes: int = DEFAULT_MAX_BODY_BYTES,
+    upload_timeout: float = DEFAULT_UPLOAD_TIMEOUT,
 ) -> FastAPI:
     """An ASGI app that serves `engine` as `model_name`. Shutting the engine down is up to you."""
     if not isinstance(engine, AsyncLLMEngine):
         raise InvalidArgumentError(f"engine must be an AsyncLLMEngine, not {type(engine).__name__}")
-    check_settings(model_name, api_key=api_key, max_body_bytes=max_body_bytes)
-    routes = _Routes(engine, model_name, api_key, max_body_bytes)
+    check_settings(
+        model_name, api_key=api_key, max_body_bytes=max_body_bytes, upload_timeout=upload_timeout
+    )
+    routes = _Routes(engine, model_name, api_key, max_body_bytes, upload_timeout)
     app = FastAPI(openapi_url=None)
     for kind in (*EXPECTED_ERRORS, Exception):
         app.add_exception_handler(kind, error_response)
@@ -50,7 +61,11 @@ def create_app(
 
 
 def check_settings(
-    model_name: str, *, api_key: str | None = None, max_body_bytes: int = DEFAULT_MAX_BODY_BYTES
+    model_name: str,
+    *,
+    api_key: str | None = None,
+    max_body_bytes: int = DEFAULT_MAX_BODY_BYTES,
+    upload_timeout: float = DEFAULT_UPLOAD_TIMEOUT,
 ) -> None:
     """Raise what `create_app` would, without the wait for an engine."""
     if not isinstance(model_name, str) or not model_name:
@@ -61,19 +76,32 @@ def check_settings(
         raise InvalidArgumentError(
             f"max_body_bytes must be a positive integer, not {max_body_bytes!r}"
         )
+    is_number = is_integer(upload_timeout) or isinstance(upload_timeout, float)
+    if not is_number or not 0 < upload_timeout < math.inf:
+        raise InvalidArgumentError(
+            f"upload_timeout must be a positive number of seconds, not {upload_timeout!r}"
+        )
 
 
 class _Routes:
     def __init__(
-        self, engine: AsyncLLMEngine, model_name: str, api_key: str | None, max_body_bytes: int
+        self,
+        engine: AsyncLLMEngine,
+        model_name: str,
+        api_key: str | None,
+        max_body_bytes: int,
+        upload_timeout: float,
     ) -> None:
         self._engine = engine
         self._model_name = model_name
         self._api_key = api_key
         self._max_body_bytes = max_body_bytes
+        self._upload_timeout = upload_timeout
         self._metrics = Metrics(engine, model_name)
-        self._spelling = Spelling(engine.get_tokenizer())
-        self._template_arguments = _template_arguments(engine.get_tokenizer())
+        tokenizer = engine.get_tokenizer()
+        self._vocabulary = None if tokenizer is None else Vocabulary(tokenizer)
+        self._template_arguments = _template_arguments(tokenizer)
+        self._max_tokens = _checkpoints_max_tokens(engine)
         self._card = {
             "id": model_name,
             "object": "model",
@@ -91,21 +119,10 @@ class _Routes:
             raise Refusal(401, "the API key is missing or wrong", code="invalid_api_key")
 
     async def completions(self, request: Request) -> Response:
-        stopwatch = Stopwatch(self._metrics)
-        body = await self._read(request, CompletionBody)
-        prompts = body.prompts()
-        reply = CompletionReply(body, len(prompts), self._model_name, self._spelling)
-        return await self._generate(body, prompts, reply, stopwatch)
+        return await self._answer(request, CompletionBody)
 
     async def chat(self, request: Request) -> Response:
-        stopwatch = Stopwatch(self._metrics)
-        body = await self._read(request, ChatBody)
-        prompt = await self._engine.chat_prompt(
-            [message.for_template() for message in body.messages],
-            chat_template_kwargs=body.template_options(self._template_arguments),
-        )
-        reply = ChatReply(body, self._model_name, self._spelling)
-        return await self._generate(body, [prompt], reply, stopwatch)
+        return await self._answer(request, ChatBody)
 
     async def models(self) -> Response:
         return JSONResponse({"object": "list", "data": [self._card]})
@@ -122,28 +139,40 @@ class _Routes:
         text = prometheus_client.generate_latest(self._metrics.registry)
         return Response(text, media_type="text/plain; version=0.0.4")
 
-    async def _generate(
-        self,
-        body: CompletionBody | ChatBody,
-        prompts: list[dict[str, Any]],
-        reply: Reply,
-        stopwatch: Stopwatch,
-    ) -> Response:
-        salted = {
-            request_id: prompt | {"cache_salt": body.cache_salt}
-            for request_id, prompt in zip(reply.request_ids, prompts, strict=True)
-        }
-        stream = await self._engine.submit(salted, body.params(), priority=body.priority)
+    async def _answer(self, request: Request, kind: type[CompletionBody | ChatBody]) -> Response:
+        stopwatch = Stopwatch(self._metrics)
+        async with _while_healthy(self._engine):
+            body = await self._read(request, kind)
+            with blaming(body.prompt_field, body.field_names()):
+                reply = await self._begin_reply(body)
+                salted = {
+                    request_id: prompt | {"cache_salt": body.cache_salt}
+                    for request_id, prompt in reply.prompts.items()
+                }
+                stream = await self._engine.submit(salted, reply.params, priority=body.priority)
         return Delivery(stream, reply, stopwatch, as_events=body.stream)
 
-    async def _read(self, request: Request, kind: type[AnyBody]) -> AnyBody:
+    async def _begin_reply(self, body: CompletionBody | ChatBody) -> Reply:
+        if isinstance(body, CompletionBody):
+            return CompletionReply(body, self._model_name, self._vocabulary)
+        options = body.template_options(self._template_arguments)
+        # A template words its own refusals, so their words are no guide to the field.
+        with blaming(body.prompt_field, {"chat_template_kwargs": "chat_template_kwargs"}):
+            prompt = await self._engine.chat_prompt(body.messages, chat_template_kwargs=options)
+        return ChatReply(body, prompt, self._model_name, self._vocabulary)
+
+    async def _read(
+        self, request: Request, kind: type[CompletionBody | ChatBody]
+    ) -> CompletionBody | ChatBody:
         # A web page can post other types to a server on loopback without the browser asking it.
         media_type = request.headers.get("content-type", "").partition(";")[0]
         if media_type.strip().lower() != "application/json":
             raise Refusal(415, "the Content-Type must be application/json")
-        body = parse(kind, await _read_bytes(request, self._max_body_bytes))
+        body = parse(kind, await _read_bytes(request, self._max_body_bytes, self._upload_timeout))
         if body.model:
             self._check_model(body.model)
+        if self._max_tokens is not None:
+            body.suggest_max_tokens(self._max_tokens)
         return body
 
     def _check_model(self, name: str) -> None:
@@ -152,17 +181,48 @@ class _Routes:
             raise Refusal(404, message, param="model", code="model_not_found")
 
 
-async def _read_bytes(request: Request, limit: int) -> bytes:
+@contextlib.asynccontextmanager
+async def _while_healthy(engine: AsyncLLMEngine) -> AsyncIterator[None]:
+    """End a wait with the engine's error if it stops. It tells only the requests that it has."""
+
+    async def watch() -> None:
+        with contextlib.suppress(EngineStoppedError):
+            while True:
+                await asyncio.sleep(HEALTH_POLL_SECONDS)
+                await engine.check_health()
+        scope.cancel()
+
+    with anyio.CancelScope() as scope:
+        watcher = asyncio.create_task(watch())
+        try:
+            yield
+        finally:
+            watcher.cancel()
+    if scope.cancelled_caught:
+        await engine.check_health()
+
+
+async def _read_bytes(request: Request, limit: int, seconds: float) -> bytes:
     """Counted as they come, since a chunked body states no length."""
     data = bytearray()
     try:
-        async for piece in request.stream():
-            data += piece
-            if len(data) > limit:
-                raise Refusal(413, f"the body is larger than {limit:,} bytes")
+        with anyio.fail_after(seconds):
+            async for piece in request.stream():
+                data += piece
+                if len(data) > limit:
+                    raise Refusal(413, f"the body is larger than {limit:,} bytes")
     except ClientDisconnect:
-        raise Refusal(400, "the body was cut short") from None
+        raise Refusal(400, "the body was cut short", code="invalid_json") from None
+    except TimeoutError:
+        message = f"the body did not arrive within {seconds:g} seconds"
+        raise Refusal(408, message, headers={"Connection": "close"}) from None
     return bytes(data)
+
+
+def _checkpoints_max_tokens(engine: AsyncLLMEngine) -> int | None:
+    """The limit that `generation_config="auto"` has read, if any. Even a 16 from there counts."""
+    count = engine.get_default_sampling_params().max_tokens
+    return None if count is SamplingParams().max_tokens else count  # that 16 is a marked object
 
 
 def _template_arguments(tokenizer: Any) -> set[str]:

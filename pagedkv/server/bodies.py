@@ -1,24 +1,34 @@
 """What a request's JSON may hold. Types are checked here, and ranges by `SamplingParams`."""
 
 import reprlib
-from typing import Any, Literal, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import pydantic
 import pydantic_core
 
-from pagedkv.engine.prompts import join_text_parts
 from pagedkv.engine.sampling import RequestOutputKind, SamplingParams
+from pagedkv.engine.sampling.params import MAX_COUNT
 from pagedkv.server.errors import Refusal
 
 # In any list or object. Each entry is checked in the event loop, where a million take seconds.
 MAX_ENTRIES = 4096
+DEFAULT_MAX_TOKENS = 16  # OpenAI's, for completions. A chat reply has no limit.
 
-# Fields that describe the caller, and do not ask for anything.
-IGNORED = {"user", "metadata", "safety_identifier", "prompt_cache_key"}
+# Fields that describe the caller, or are hints on speed and billing. No answer depends on them.
+IGNORED = {
+    "cache_control",
+    "metadata",
+    "prediction",
+    "prompt_cache_key",
+    "prompt_cache_options",
+    "prompt_cache_retention",
+    "safety_identifier",
+    "service_tier",
+    "user",
+}
 
 # Unsupported features, with the values that turn them off. Clients send those unasked.
 TURNED_OFF: dict[str, list[Any]] = {
-    "annotations": [[]],
     "best_of": [1],
     "function_call": ["none", "auto"],
     "functions": [[]],
@@ -26,13 +36,12 @@ TURNED_OFF: dict[str, list[Any]] = {
     "modalities": [["text"]],
     "parallel_tool_calls": [False, True],
     "response_format": [{"type": "text"}],
-    "service_tier": ["auto", "default"],
     "store": [False],
     "suffix": [""],
-    "tool_calls": [[]],
     "tool_choice": ["none", "auto"],
     "tools": [[]],
     "use_beam_search": [False],
+    "verbosity": ["medium"],
 }
 
 
@@ -40,7 +49,8 @@ def _check_size(name: str, value: Any) -> Any:
     if isinstance(value, dict | list) and len(value) > MAX_ENTRIES:
         is_token_ids = isinstance(value, list) and isinstance(value[0], int)
         if not is_token_ids:  # those are checked in the engine's threads
-            raise ValueError(f"{name[:64]} has more than {MAX_ENTRIES:,} entries")
+            message = f"{name[:64]} has more than {MAX_ENTRIES:,} entries"
+            raise Refusal(400, message, param=name[:64])
     return value
 
 
@@ -54,7 +64,8 @@ class Fields(pydantic.BaseModel):
     def _drop_what_asks_for_nothing(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             raise ValueError("must be a JSON object")
-        _check_size("it", fields)
+        if len(fields) > MAX_ENTRIES:
+            raise ValueError(f"it has more than {MAX_ENTRIES:,} entries")
         return {
             name: _check_size(name, value)
             for name, value in fields.items()
@@ -68,9 +79,9 @@ class StreamOptions(Fields):
 
 
 class Sampling(Fields):
-    """The fields that go to `SamplingParams` as they are."""
+    """The fields that go to `SamplingParams` as they are, and only if a request gives them."""
 
-    n: int = 1
+    n: int | None = None
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
@@ -90,6 +101,8 @@ class Sampling(Fields):
 class Body(Sampling):
     """What the two endpoints have in common."""
 
+    prompt_field: ClassVar[str]
+
     model: str | None = None
     logit_bias: dict[str, float] | None = None
     stream: bool = False
@@ -97,6 +110,19 @@ class Body(Sampling):
     priority: int = 0
     cache_salt: str | None = None
     return_token_ids: bool = False
+    max_tokens: int | None = None
+
+    def params(self) -> SamplingParams:
+        raise NotImplementedError
+
+    def suggest_max_tokens(self, count: int) -> None:
+        """Take a checkpoint's limit, unless the request has its own."""
+        if self.max_tokens is None:
+            self.max_tokens = max(count, min(self.min_tokens or 0, MAX_COUNT))
+
+    def field_names(self) -> dict[str, str]:
+        """This request's name for each argument of the engine."""
+        return {name: name for name in type(self).model_fields.keys() - {"model", "prompt"}}
 
     def _params(self, **options: Any) -> SamplingParams:
         options |= self.model_dump(include=set(Sampling.model_fields), exclude_none=True)
@@ -107,22 +133,27 @@ class Body(Sampling):
 
 
 class CompletionBody(Body):
+    prompt_field = "prompt"
+
     prompt: Any
-    max_tokens: int = 16
     logprobs: int | None = None
     echo: bool = False
 
-    @property
-    def only_echoes(self) -> bool:
-        """Evaluation harnesses score a text by asking for its echo and no new tokens."""
-        return self.echo and self.max_tokens == 0
-
     def params(self) -> SamplingParams:
+        prompt_logprobs = self.logprobs if self.echo else None
+        if self.max_tokens == 0:
+            if not self.echo:
+                message = "max_tokens must be at least 1, unless echo is true"
+                raise Refusal(400, message, param="max_tokens")
+            prompt_logprobs = self.logprobs or 0  # the engine skips output only for a scored prompt
         return self._params(
-            max_tokens=1 if self.only_echoes else self.max_tokens,
+            max_tokens=DEFAULT_MAX_TOKENS if self.max_tokens is None else self.max_tokens,
             logprobs=self.logprobs,
-            prompt_logprobs=self.logprobs if self.echo else None,
+            prompt_logprobs=prompt_logprobs,
         )
+
+    def field_names(self) -> dict[str, str]:
+        return super().field_names() | {"prompt_logprobs": "logprobs"}
 
     def prompts(self) -> list[dict[str, Any]]:
         first = self.prompt[0] if isinstance(self.prompt, list) and self.prompt else None
@@ -136,24 +167,10 @@ class CompletionBody(Body):
         ]
 
 
-class Message(Fields):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str
-    name: str | None = None
-
-    @pydantic.field_validator("content", mode="before")
-    @classmethod
-    def _join_parts(cls, content: Any) -> Any:
-        return join_text_parts(content)
-
-    def for_template(self) -> dict[str, Any]:
-        role = "system" if self.role == "developer" else self.role  # OpenAI's newer name for it
-        return self.model_dump(exclude_none=True) | {"role": role}
-
-
 class ChatBody(Body):
-    messages: list[Message] = pydantic.Field(fail_fast=True)
-    max_tokens: int | None = None
+    prompt_field = "messages"
+
+    messages: list[Any]  # the engine reads them, as it does for `LLM.chat`
     max_completion_tokens: int | None = pydantic.Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: int = pydantic.Field(0, ge=0)
@@ -168,6 +185,10 @@ class ChatBody(Body):
             max_tokens=self.max_completion_tokens or self.max_tokens,
             logprobs=self.top_logprobs if self.logprobs else None,
         )
+
+    def field_names(self) -> dict[str, str]:
+        limit = "max_completion_tokens" if self.max_completion_tokens else "max_tokens"
+        return super().field_names() | {"logprobs": "top_logprobs", "max_tokens": limit}
 
     def template_options(self, reserved: set[str]) -> dict[str, Any]:
         """A client may set a template's variables, but none of the `reserved` arguments."""
@@ -185,7 +206,7 @@ def parse(kind: type[AnyBody], data: bytes) -> AnyBody:
     try:
         fields = pydantic_core.from_json(data, allow_inf_nan=False)
     except ValueError as error:
-        raise Refusal(400, f"the body is not valid JSON: {error}") from None
+        raise Refusal(400, f"the body is not valid JSON: {error}", code="invalid_json") from None
     try:
         return kind.model_validate(fields)
     except pydantic.ValidationError as error:
@@ -197,7 +218,10 @@ def _explain(fault: pydantic_core.ErrorDetails) -> Refusal:
     if fault["type"] == "extra_forbidden":
         return Refusal(400, f"{param} is not supported", param=param, code="unsupported")
     reason = fault["msg"].removeprefix("Value error, ")
-    return Refusal(400, f"{param or 'the body'}: {reason}", param=param)
+    code = "missing_required_parameter" if fault["type"] == "missing" else None
+    if fault["type"].endswith("_type"):
+        code = "invalid_type"
+    return Refusal(400, f"{param or 'the body'}: {reason}", param=param, code=code)
 
 
 def _token_id(key: str) -> int:

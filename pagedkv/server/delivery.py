@@ -1,15 +1,15 @@
 """Send a reply as it is generated, for as long as the client listens."""
 
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Iterator
 
 import anyio
-import pydantic_core
 from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from pagedkv.engine.stream import OutputStream
 from pagedkv.errors import EngineStoppedError
+from pagedkv.server.encoding import in_slices, to_json
 from pagedkv.server.errors import error_body, error_response
 from pagedkv.server.metrics import Stopwatch
 from pagedkv.server.replies import Json, Reply
@@ -50,29 +50,35 @@ class Delivery(Response):
                 else:
                     whole = await self._whole(scope)
                 group.cancel_scope.cancel()
-        if not self._as_events:
+        if isinstance(whole, StreamingResponse):
+            await whole.stream_response(send)
+        elif not self._as_events:
             await whole(scope, receive, send)
 
     async def _whole(self, scope: Scope) -> Response:
-        finals = []
         try:
             async for final in self._stream:
                 self._stopwatch.observe(final)
-                finals.append(final)
+                await self._reply.note(final)
         except EngineStoppedError as error:
             return await error_response(Request(scope), error)
-        content = pydantic_core.to_json(self._reply.whole(finals))
-        return Response(content, media_type="application/json")
+        slices = [each async for each in in_slices(to_json(self._reply.whole()))]
+        if len(slices) == 1:
+            return Response(slices[0], media_type="application/json")
+        headers = {"Content-Length": str(sum(map(len, slices)))}
+        return StreamingResponse(in_slices(slices), headers=headers, media_type="application/json")
 
     async def _events(self) -> AsyncIterator[bytes]:
         try:
             async for delta in self._stream:
                 self._stopwatch.observe(delta)
-                yield _encode(self._reply.chunks(delta))
+                await self._reply.note(delta)
+                async for data in in_slices(_encode(self._reply.chunks(delta))):
+                    yield data
         except EngineStoppedError as error:  # the status has been sent
-            yield _encode([error_body(error)]) + DONE
+            yield b"".join(_encode([error_body(error)])) + DONE
         else:
-            yield _encode(self._reply.last_chunks()) + DONE
+            yield b"".join(_encode(self._reply.last_chunks())) + DONE
 
 
 async def _cancel_on_disconnect(receive: Receive, cancel_scope: anyio.CancelScope) -> None:
@@ -81,8 +87,9 @@ async def _cancel_on_disconnect(receive: Receive, cancel_scope: anyio.CancelScop
     cancel_scope.cancel()
 
 
-def _encode(chunks: Iterable[Json]) -> bytes:
-    # In ASCII, since some clients also split lines at U+0085 and U+2028.
-    return b"".join(
-        b"data: %b\n\n" % pydantic_core.to_json(chunk, ensure_ascii=True) for chunk in chunks
-    )
+def _encode(chunks: Iterable[Json]) -> Iterator[bytes]:
+    for chunk in chunks:
+        yield b"data: "
+        # In ASCII, since some clients also split lines at U+0085 and U+2028.
+        yield from to_json(chunk, ensure_ascii=True)
+        yield b"\n\n"

@@ -1,29 +1,68 @@
 """Errors in OpenAI's shape."""
 
+import contextlib
+import re
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from fastapi import Request
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
-from pagedkv.errors import EngineStoppedError, InvalidArgumentError, QueueFullError
+from pagedkv.errors import (
+    ContextLengthError,
+    EngineStoppedError,
+    InvalidArgumentError,
+    QueueFullError,
+)
+
+EXPECTED_ERRORS = (HTTPException, InvalidArgumentError, QueueFullError, EngineStoppedError)
+
+_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_CODES = {
+    400: "invalid_value",
+    404: "not_found",
+    405: "method_not_allowed",
+    408: "upload_timeout",
+    413: "body_too_large",
+    415: "unsupported_media_type",
+    500: "internal_error",
+}
 
 
 class Refusal(HTTPException):
     """An error with OpenAI's details: the field at fault, and a code for programs."""
 
     def __init__(
-        self, status_code: int, message: str, *, param: str | None = None, code: str | None = None
+        self,
+        status_code: int,
+        message: str,
+        *,
+        param: str | None = None,
+        code: str | None = None,
+        headers: Mapping[str, str] | None = None,
     ) -> None:
-        super().__init__(status_code, message)
+        super().__init__(status_code, message, headers)
         self.param = param
-        self.code = code
+        self.code = code or _CODES.get(status_code)
 
 
-EXPECTED_ERRORS = (HTTPException, InvalidArgumentError, QueueFullError, EngineStoppedError)
+@contextlib.contextmanager
+def blaming(prompt_field: str, fields: Mapping[str, str]) -> Iterator[None]:
+    """Give the engine's refusals the field at fault, which is the prompt unless they name another.
 
-_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+    The engine begins a message with the argument's name. `fields` has the request's name for each.
+    """
+    try:
+        yield
+    except ContextLengthError as error:
+        raise Refusal(400, str(error), param=prompt_field, code="context_length_exceeded") from None
+    except InvalidArgumentError as error:
+        complaint = re.sub(r"^prompts\[\d+\]: ", "", str(error))
+        subject = re.split(r":| must ", complaint, maxsplit=1)[0]
+        named = (fields[word] for word in re.findall(r"\w+", subject) if word in fields)
+        raise Refusal(400, str(error), param=next(named, prompt_field)) from None
 
 
 def error_body(error: Exception) -> dict[str, Any]:

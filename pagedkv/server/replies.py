@@ -1,16 +1,37 @@
-"""Turn the engine's outputs into OpenAI's objects: a chunk for each delta, or one for all."""
+"""Turn the engine's outputs into OpenAI's objects: a chunk for each delta, or one for all.
+
+The long lists in them are lazy, so each object must be written before the next is asked for.
+"""
 
 import abc
+import functools
+import itertools
 import time
 import uuid
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import anyio.to_thread
+
 from pagedkv.engine.outputs import CompletionOutput, RequestOutput
+from pagedkv.engine.sampling import SamplingParams
+from pagedkv.engine.text.alignment import Aligner
+from pagedkv.engine.text.detokenizer import continued_ids
+from pagedkv.engine.text.stop import SpecialStops, special_stops
+from pagedkv.engine.text.vocabulary import Vocabulary
 from pagedkv.server.bodies import Body, ChatBody, CompletionBody
-from pagedkv.server.logprobs import Spelling, TextLogprobs, chat_logprobs
+from pagedkv.server.encoding import LazyList
+from pagedkv.server.logprobs import (
+    Echo,
+    Scored,
+    ScoredChoice,
+    chat_logprobs,
+    echo_of,
+    text_logprobs,
+)
 
 Json = dict[str, Any]
+NO_ECHO = Echo("", [])
 
 
 class Reply(abc.ABC):
@@ -20,28 +41,42 @@ class Reply(abc.ABC):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, body: Body, num_prompts: int, model_name: str, spelling: Spelling) -> None:
+    def __init__(
+        self, body: Body, prompts: list[Json], model_name: str, vocabulary: Vocabulary | None
+    ) -> None:
         self._common = body
-        self._spelling = spelling
+        self._vocabulary = vocabulary
         reply_id = f"{self.id_prefix}-{uuid.uuid4().hex}"
         self._head = {"id": reply_id, "created": int(time.time()), "model": model_name}
-        self.request_ids = {f"{reply_id}-{index}": index for index in range(num_prompts)}
+        self._positions = {f"{reply_id}-{index}": index for index in range(len(prompts))}
+        self.prompts = dict(zip(self._positions, prompts, strict=True))
+        self.params: SamplingParams = body.params()
         self._first_outputs: dict[str, RequestOutput] = {}
         self._begun_choices: set[int] = set()
+        self._scored: dict[int, ScoredChoice] = {}
+        self._echoes: dict[str, Echo] = {}
         self._num_prompt_tokens = self._num_cached_tokens = self._num_completion_tokens = 0
 
-    def whole(self, finals: Iterable[RequestOutput]) -> Json:
-        outputs = sorted(map(self._note, finals), key=lambda o: self.request_ids[o.request_id])
-        choices = [self._choice(output, each) for output in outputs for each in output.outputs]
+    async def note(self, output: RequestOutput) -> None:
+        """Each output comes here before it goes to `whole` or `chunks`."""
+        if self._first_outputs.setdefault(output.request_id, output) is output:
+            self._num_prompt_tokens += len(output.prompt_token_ids)
+            self._num_cached_tokens += output.num_cached_tokens
+
+    def whole(self) -> Json:
+        finals = [self._first_outputs[request_id] for request_id in self._positions]
+        completions = [(final, each) for final in finals for each in final.outputs]
+        self._num_completion_tokens = sum(len(each.token_ids) for _, each in completions)
         return self._head | {
             "object": self.whole_object,
-            "choices": choices,
+            "choices": LazyList(itertools.starmap(self._choice, completions)),
             "usage": self._usage(),
         }
 
     def chunks(self, delta: RequestOutput) -> Iterator[Json]:
-        first, options = self._note(delta), self._common.stream_options
-        for completion in delta.outputs:
+        first, options = self._first_outputs[delta.request_id], self._common.stream_options
+        for completion in self._in_chunks(delta):
+            self._num_completion_tokens += len(completion.token_ids)
             chunk = self._chunk([self._choice(first, completion)])
             if options.include_usage:
                 chunk["usage"] = self._usage() if options.continuous_usage_stats else None
@@ -51,34 +86,50 @@ class Reply(abc.ABC):
         if self._common.stream_options.include_usage:
             yield self._chunk([]) | {"usage": self._usage()}
 
-    @abc.abstractmethod
-    def _content(
-        self, index: int, first: RequestOutput, completion: CompletionOutput, *, begins: bool
-    ) -> Json:
-        """The text and logprobs of choice `index`. `first` is its request's first output."""
+    def _in_chunks(self, delta: RequestOutput) -> Iterable[CompletionOutput]:
+        """What each of the chunks for `delta` holds."""
+        return delta.outputs
 
-    def _note(self, delta: RequestOutput) -> RequestOutput:
-        first = self._first_outputs.setdefault(delta.request_id, delta)
-        if first is delta:
-            self._num_prompt_tokens += len(delta.prompt_token_ids)
-            self._num_cached_tokens += delta.num_cached_tokens
-        self._num_completion_tokens += sum(len(each.token_ids) for each in delta.outputs)
-        return first
+    @abc.abstractmethod
+    def _content(self, text: str, tokens: Iterable[Scored] | None, *, begins: bool) -> Json:
+        """A choice's text and logprobs, in the layout of the endpoint."""
 
     def _choice(self, first: RequestOutput, completion: CompletionOutput) -> Json:
-        index = self.request_ids[first.request_id] * self._common.n + completion.index
+        index = self._positions[first.request_id] * self.params.n + completion.index
         begins = index not in self._begun_choices
         self._begun_choices.add(index)
+        echo = self._echoes.get(first.request_id, NO_ECHO) if begins else NO_ECHO
+        tokens: Iterable[Scored] | None = None
+        token_ids: list[int] | LazyList = completion.token_ids
+        if self.params.logprobs is not None:
+            if begins:
+                self._scored[index] = ScoredChoice(self._aligner(first), offset=len(echo.text))
+            tokens = self._scored[index].add(completion)
+            if self._common.return_token_ids:  # they are held back with their logprobs
+                tokens, copies = itertools.tee(tokens)
+                token_ids = LazyList(token.token_id for token in copies)
+            tokens = itertools.chain(echo.tokens, tokens)
         choice = {
             "index": index,
-            **self._content(index, first, completion, begins=begins),
+            **self._content(echo.text + completion.text, tokens, begins=begins),
             "finish_reason": completion.finish_reason,
             "stop_reason": completion.stop_reason,
         }
         if self._common.return_token_ids:
-            choice["token_ids"] = completion.token_ids
+            choice["token_ids"] = token_ids
             choice["prompt_token_ids"] = first.prompt_token_ids if begins else None
         return choice
+
+    def _aligner(self, first: RequestOutput) -> Aligner | None:
+        if self._vocabulary is None:
+            return None
+        prompt = self.prompts[first.request_id].get("prompt")
+        continued = continued_ids(prompt, first.prompt_token_ids)
+        return Aligner(self._vocabulary, continued, self.params, self._special_stops)
+
+    @functools.cached_property
+    def _special_stops(self) -> SpecialStops:
+        return special_stops(self._vocabulary, self.params)
 
     def _chunk(self, choices: list[Json]) -> Json:
         return self._head | {"object": self.chunk_object, "choices": choices}
@@ -97,51 +148,42 @@ class CompletionReply(Reply):
     whole_object = chunk_object = "text_completion"
 
     def __init__(
-        self, body: CompletionBody, num_prompts: int, model_name: str, spelling: Spelling
+        self, body: CompletionBody, model_name: str, vocabulary: Vocabulary | None
     ) -> None:
-        super().__init__(body, num_prompts, model_name, spelling)
+        super().__init__(body, body.prompts(), model_name, vocabulary)
         self._body = body
-        self._logprobs: dict[int, TextLogprobs] = {}
 
-    def _note(self, delta: RequestOutput) -> RequestOutput:
-        if self._body.only_echoes:  # the engine always makes a token
-            delta.outputs = [
-                CompletionOutput(each.index, "", [], finish_reason="length")
-                for each in delta.outputs
-            ]
-        return super()._note(delta)
-
-    def _content(
-        self, index: int, first: RequestOutput, completion: CompletionOutput, *, begins: bool
-    ) -> Json:
-        text, token_ids = completion.text, completion.token_ids
-        scores: list[Any] = completion.logprobs or []
-        if begins and self._body.echo:
-            text = (first.prompt or self._spelling.text(first.prompt_token_ids)) + text
-            token_ids = first.prompt_token_ids + token_ids
-            scores = (first.prompt_logprobs or []) + scores
+    async def note(self, output: RequestOutput) -> None:
         if self._body.logprobs is None:
-            return {"text": text, "logprobs": None}
-        if begins:
-            self._logprobs[index] = TextLogprobs(self._spelling)
-        return {"text": text, "logprobs": self._logprobs[index].next_chunk(token_ids, scores)}
+            output.prompt_logprobs = None
+        if self._body.echo and output.request_id not in self._echoes:
+            echo = await anyio.to_thread.run_sync(echo_of, self._vocabulary, output)
+            self._echoes[output.request_id] = echo
+        await super().note(output)
+
+    def _content(self, text: str, tokens: Iterable[Scored] | None, *, begins: bool) -> Json:
+        logprobs = None if tokens is None else text_logprobs(self._vocabulary, tokens)
+        return {"text": text, "logprobs": logprobs}
 
 
 class ChatReply(Reply):
     id_prefix = "chatcmpl"
     whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, body: ChatBody, model_name: str, spelling: Spelling) -> None:
-        super().__init__(body, 1, model_name, spelling)
+    def __init__(
+        self, body: ChatBody, prompt: Json, model_name: str, vocabulary: Vocabulary | None
+    ) -> None:
+        super().__init__(body, [prompt], model_name, vocabulary)
         self._body = body
 
-    def _content(
-        self, index: int, first: RequestOutput, completion: CompletionOutput, *, begins: bool
-    ) -> Json:
-        message = ({"role": "assistant"} if begins else {}) | {"content": completion.text}
-        logprobs = None
-        if completion.logprobs is not None:
-            logprobs = chat_logprobs(
-                self._spelling, completion.token_ids, completion.logprobs, self._body.top_logprobs
-            )
+    def _in_chunks(self, delta: RequestOutput) -> Iterable[CompletionOutput]:
+        """OpenAI's client needs the choices to begin in order, each with only its role."""
+        if self._begun_choices:
+            return delta.outputs
+        return [CompletionOutput(index, "", []) for index in range(self.params.n)] + delta.outputs
+
+    def _content(self, text: str, tokens: Iterable[Scored] | None, *, begins: bool) -> Json:
+        message = ({"role": "assistant"} if begins else {}) | {"content": text}
+        count = self._body.top_logprobs
+        logprobs = None if tokens is None else chat_logprobs(self._vocabulary, tokens, count)
         return {"delta" if self._body.stream else "message": message, "logprobs": logprobs}

@@ -60,10 +60,12 @@ def wait_until(condition):
 
 
 @contextlib.contextmanager
-def serve(model, *, max_queue_size=None, drain_seconds=60, wrap=lambda app: app, **settings):
-    engine = AsyncLLMEngine(model, device="cpu", max_queue_size=max_queue_size, **SMALL)
+def serve(
+    model, *, engine_options=None, limits=None, drain_seconds=60, wrap=lambda app: app, **settings
+):
+    engine = AsyncLLMEngine(model, device="cpu", **SMALL, **engine_options or {})
     app = wrap(create_app(engine, "toy", **settings))
-    server = Server(app, engine, drain_seconds=drain_seconds, access_log=False)
+    server = Server(app, engine, drain_seconds=drain_seconds, access_log=False, **limits or {})
     with bind("127.0.0.1", 0) as listener:
         listener.listen()
         thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)

@@ -107,6 +107,36 @@ def test_chat_logprobs_spell_the_text_in_bytes(live, llm):
             assert [top.logprob for top in entry.top_logprobs] == pytest.approx(best, abs=1e-4)
 
 
+def test_each_streamed_choice_begins_with_only_its_role(live):
+    request = {"model": "toy", "messages": HELLO, "n": 3, "max_tokens": 4, "logprobs": True}
+    request |= {"logit_bias": {65: 100}}
+    chunks = list(live.client.chat.completions.create(**request, stream=True))
+    for index, chunk in enumerate(chunks[:3]):
+        [choice] = chunk.choices
+        assert (choice.index, entries(chunk), choice.finish_reason) == (index, [], None)
+        assert choice.delta.to_dict() == {"role": "assistant", "content": ""}
+
+    with live.client.chat.completions.stream(**request) as stream:
+        choices = stream.until_done().current_completion_snapshot.choices
+    assert [[entry.token for entry in each.logprobs.content] for each in choices] == [["A"] * 4] * 3
+
+
+def test_a_prompt_that_fills_the_context_can_be_scored(live):
+    reply = live.client.completions.create(
+        model="toy", prompt="a" * 2048, echo=True, max_tokens=0, logprobs=0
+    )
+    assert reply.choices[0].logprobs.text_offset == list(range(2048))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_prompt_that_fills_the_context_can_be_echoed(live, stream):
+    request = {"model": "toy", "prompt": "a" * 2048, "echo": True, "max_tokens": 0, "n": 2}
+    reply = live.client.completions.create(**request, stream=stream)
+    choices = [each for chunk in (reply if stream else [reply]) for each in chunk.choices]
+    got = [(each.index, each.text, each.logprobs, each.finish_reason) for each in choices]
+    assert got == [(index, "a" * 2048, None, "length") for index in range(2)]
+
+
 def entries(reply):
     return reply.choices[0].logprobs.content
 
@@ -165,6 +195,28 @@ def test_messages_reach_the_template_as_plain_text(live):
     assert rendered(messages, continue_final_message=True) == text
 
 
+def test_a_conversation_has_the_tokens_that_llm_chat_gives_it(live, llm):
+    messages = [*HELLO, {"role": "assistant", "content": None}]
+    messages += [{"role": "tool", "content": "7", "tool_call_id": "a"}]
+    messages += [{"role": "assistant", "content": None, "refusal": "No"}, *HELLO]
+    body = {"messages": messages, "max_tokens": 1, "return_token_ids": True}
+    [choice] = json.loads(live.fetch("/v1/chat/completions", body)[1])["choices"]
+    [wanted] = llm.chat(messages, SamplingParams(max_tokens=1), use_tqdm=False)
+    assert choice["prompt_token_ids"] == wanted.prompt_token_ids
+    assert "assistant: \ntool: 7\nassistant: No\n" in wanted.prompt
+
+
+def test_hints_are_ignored(live):
+    hints = {
+        "prompt_cache_retention": "24h",
+        "service_tier": "flex",
+        "prediction": {"type": "content", "content": "a"},
+    }
+    request = {"model": "toy", "messages": HELLO, "max_tokens": 4, "seed": 0}
+    hinted = live.client.chat.completions.create(**request, extra_body=hints)
+    assert hinted.choices == live.client.chat.completions.create(**request).choices
+
+
 def test_fields_that_ask_for_nothing_are_accepted(live):
     unused = {"user": "u", "best_of": 1, "suffix": None, "tools": [], "anything": None}
     body = {"prompt": "a", "max_tokens": None, "ignore_eos": True, "stream_options": None}
@@ -221,6 +273,7 @@ def test_metrics_count_a_request(live, stream):
 
 
 IMAGE = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}
+CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{}"}}]}
 
 
 @pytest.mark.parametrize(
@@ -259,9 +312,10 @@ IMAGE = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": 
         (b"\xff", "JSON"),
         (b"[" * 5000, "JSON"),
         ({"messages": []}, "messages"),
-        ({"messages": ["hello"]}, "messages.0"),
-        ({"messages": [{"role": "user"}]}, "messages.0.content"),
-        ({"messages": [{"role": "tool", "content": "a"}]}, "messages.0.role"),
+        ({"messages": ["hello"]}, "messages[0]"),
+        ({"messages": [{"role": "user"}]}, "'content' of messages[0]"),
+        ({"messages": [{"role": 7, "content": "a"}]}, "'role'"),
+        ({"messages": [*HELLO, CALL]}, "leaves out the 'tool_calls' of messages[1]"),
         ({"messages": [IMAGE]}, "'image_url' is not supported"),
         ({"messages": HELLO, "tools": [{"type": "function"}]}, "tools is not supported"),
         ({"messages": HELLO, "response_format": {"type": "json_object"}}, "response_format"),
@@ -280,7 +334,48 @@ def test_bad_input_gets_400_with_the_name(live, body, named):
     assert (status, error["type"]) == (400, "invalid_request_error")
     assert error.keys() == {"message", "type", "param", "code"}
     assert named in error["message"]
+    assert error["code"]
     assert live.engine.stats() == before
+
+
+@pytest.mark.parametrize(
+    ("body", "param", "code"),
+    [
+        ({"prompt": "a" * 2048}, "prompt", "context_length_exceeded"),
+        ({"prompt": ["a", "a" * 100_000]}, "prompt", "context_length_exceeded"),
+        ({"messages": HELLO * 200}, "messages", "context_length_exceeded"),
+        ({"messages": HELLO * 4000}, "messages", "context_length_exceeded"),
+        ({}, "prompt", "missing_required_parameter"),
+        ({"prompt": [-1]}, "prompt", "invalid_value"),
+        ({"prompt": "a", "top_p": "1"}, "top_p", "invalid_type"),
+        ({"prompt": "a", "top_p": 2}, "top_p", "invalid_value"),
+        ({"prompt": "a", "stop": [""]}, "stop", "invalid_value"),
+        ({"prompt": "a", "min_tokens": 17}, "min_tokens", "invalid_value"),
+        ({"prompt": "a", "n": 0}, "n", "invalid_value"),
+        ({"prompt": ["a", "b"], "n": 4096}, "n", "invalid_value"),
+        ({"prompt": ["a", "b"], "logit_bias": {257: 1}}, "logit_bias", "invalid_value"),
+        ({"prompt": "a", "echo": True, "logprobs": 21}, "logprobs", "invalid_value"),
+        ({"prompt": "a", "best_of": 2}, "best_of", "unsupported"),
+        ({"messages": [IMAGE]}, "messages", "invalid_value"),
+        (
+            {"messages": HELLO, "logprobs": True, "top_logprobs": 21},
+            "top_logprobs",
+            "invalid_value",
+        ),
+        (
+            {"messages": HELLO, "max_completion_tokens": 2**40},
+            "max_completion_tokens",
+            "invalid_value",
+        ),
+        (b"{", None, "invalid_json"),
+    ],
+    ids=lambda value: str(value)[:50],
+)
+def test_an_error_has_the_field_at_fault_and_a_code(live, body, param, code):
+    is_chat = isinstance(body, dict) and "messages" in body
+    status, text = live.fetch("/v1/chat/completions" if is_chat else "/v1/completions", body)
+    error = json.loads(text)["error"]
+    assert (status, error["param"], error["code"]) == (400, param, code)
 
 
 @pytest.mark.parametrize(

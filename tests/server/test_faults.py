@@ -35,7 +35,7 @@ def open_stream(live, **fields):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_disconnect_aborts_even_while_nothing_is_being_sent(model, stream):
-    with serve(model, max_queue_size=1) as live:
+    with serve(model, engine_options={"max_queue_size": 1}) as live:
         connection = hold(model, live, ENDLESS | {"stream": stream})
         with pytest.raises(openai.RateLimitError) as refusal:
             open_stream(live)
