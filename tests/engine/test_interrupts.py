@@ -86,7 +86,10 @@ def run(engine, kind, interrupter):
     return completions
 
 
-@pytest.mark.parametrize("kind", [RequestOutputKind.DELTA, RequestOutputKind.FINAL_ONLY])
+@pytest.mark.parametrize(
+    "kind",
+    [pytest.param(RequestOutputKind.DELTA, marks=pytest.mark.slow), RequestOutputKind.FINAL_ONLY],
+)
 def test_a_completion_is_whole_or_ends_with_abort(engine, kind):
     expected, reasons = run(engine, kind, Interrupter(-1)), set()
     for interrupter in sweep():
