@@ -12,13 +12,20 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 TARGETS = {
     "sm_80": (("cuda", 80, 32), ("A100", 108, 163 * 1024, 80)),
     "sm_86": (("cuda", 86, 32), ("RTX 3090", 82, 99 * 1024, 86)),
+    "sm_89": (("cuda", 89, 32), ("L40S", 142, 99 * 1024, 89)),
     "sm_90": (("cuda", 90, 32), ("NVIDIA H100 80GB HBM3", 132, 227 * 1024, 90)),
+    "sm_100": (("cuda", 100, 32), ("B200", 148, 227 * 1024, 100)),
+    "sm_120": (("cuda", 120, 32), ("RTX 5090", 170, 99 * 1024, 120)),
     "gfx942": (("hip", "gfx942", 64), ("MI300X", 304, 64 * 1024, 0)),
 }
-PORTABLE = ["sm_80", "sm_90", "gfx942"]
+SM_90 = pytest.param("sm_90", marks=pytest.mark.sm_90)
+OTHERS = [pytest.param(name, marks=pytest.mark.slow) for name in TARGETS if name != "sm_90"]
+PORTABLE = [SM_90, *OTHERS]
 
 
 def compiled_kernels(target, function):

@@ -6,8 +6,17 @@ from torch import Tensor
 
 from bench.kernels.contestant import Attend
 from pagedkv import attention
+from pagedkv.attention.hopper import choice
+from pagedkv.attention.tuning import calls
 from pagedkv.attention.tuning.calls import make_plan
 from pagedkv.attention.tuning.inputs import Inputs
+
+
+def portable(inputs: Inputs) -> Attend:
+    """Prefill or planned decode as any other card would run it."""
+    as_portable = choice.forced(hopper=False)  # used as a decorator, which can be entered again
+    bind = calls.prefill if inputs.case.query_lens else calls.decode
+    return as_portable(as_portable(bind)(inputs))
 
 
 def update_plan(inputs: Inputs, **plan_options: Any) -> Attend:

@@ -97,6 +97,7 @@ PLANNED = Contestant("pagedkv", "ours", calls.decode)
 UNPLANNED = Contestant("no plan", "variant", calls.decode_with)
 PLAN = Contestant("plan alone", "variant", ours.update_plan, min_calls=200)
 PAGED_PREFILL = Contestant("pagedkv", "ours", calls.prefill)
+PORTABLE = Contestant("portable", "variant", ours.portable)
 FA3 = Contestant("FA3", "peer", peers.fa3)
 FA3_DECODE = [replace(FA3, settings={"num_splits": num_splits}) for num_splits in (0, 1, 32)]
 FLASHINFER_DECODE = [
@@ -113,6 +114,7 @@ DECODERS = [PLANNED, UNPLANNED, PLAN, *FA3_DECODE, *FLASHINFER_DECODE, SDPA_DECO
 MLA_DECODERS = [
     PLANNED,
     UNPLANNED,
+    PORTABLE,
     *FA3_DECODE,
     Contestant("FlashMLA", "peer", peers.flash_mla, adapt=partial(replace, block_size=64)),
     Contestant("FlashInfer", "peer", peers.flashinfer_mla),
@@ -171,7 +173,7 @@ SUITES = {
         [PAGED_PREFILL, *PREFILL_PEERS],
         "arithmetic",
     ),
-    "prefill/16": Suite(PREFILL, [PAGED_PREFILL, *PREFILL_PEERS], "arithmetic"),
+    "prefill/16": Suite(PREFILL, [PAGED_PREFILL, PORTABLE, *PREFILL_PEERS], "arithmetic"),
     "prefill/dense": Suite(
         [replace(case, block_size=None) for case in WHOLE_PROMPTS],
         [Contestant("pagedkv", "ours", ours.fmha), SDPA_FLASH, SDPA_CUDNN],

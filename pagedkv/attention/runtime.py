@@ -9,6 +9,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from pagedkv.attention import toolchain
+from pagedkv.errors import BackendError
+
 
 class Hardware(NamedTuple):
     """The facts that launch settings may depend on."""
@@ -81,10 +84,13 @@ def launch(
 def _run(kernel: Any, grid: tuple[int, ...], args: Any, constants: dict[str, Any]) -> Any:
     """Tiles are sized by an estimate of shared memory, which another compiler may exceed."""
     try:
-        return kernel[grid](*args, **constants)
+        # Fused multiply-adds are asked for, since Triton 3.10 no longer makes them by default.
+        return kernel[grid](*args, enable_fp_fusion=True, **constants)
     except Exception as error:
         from triton import OutOfResources  # this module must load without Triton
 
+        if cause := toolchain.explain(error):
+            raise BackendError(f"backend 'triton' cannot start. {cause}") from error
         stages = constants.get("num_stages", 1)
         if not isinstance(error, OutOfResources) or stages == 1:
             raise

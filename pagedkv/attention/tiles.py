@@ -131,13 +131,14 @@ def decode_rule(
     )
     if shape.reuses_keys:  # one KV head is cut into many parts, which makes the reduce's tiles tall
         chosen = chosen._replace(reduce_tile=2048, reduce_warps=4, reduce_programs_per_sm=4)
-    return _refine_for_hopper(chosen, shape, rows) if card.capability == 90 else chosen
+    return _refine_for_hopper(chosen, shape, queries) if card.capability == 90 else chosen
 
 
-def _refine_for_hopper(chosen: DecodeTiles, shape: HeadShape, rows: int) -> DecodeTiles:
+def _refine_for_hopper(chosen: DecodeTiles, shape: HeadShape, queries: int) -> DecodeTiles:
     """Programs start while others still run, and would crowd some SMs and leave others empty if
     more than `programs_per_sm` fitted one. So each of these fills an SM's memory or registers."""
-    if rows > 16 or shape.dtype == torch.float32:
+    pairs = queries * shape.group_size
+    if min(pairs, chosen.max_rows) > 16 or shape.dtype == torch.float32:
         return chosen
     if shape.kv_dtype.itemsize == 1:
         return chosen._replace(programs_per_sm=2, prefetch=chosen.keys)
@@ -145,10 +146,23 @@ def _refine_for_hopper(chosen: DecodeTiles, shape: HeadShape, rows: int) -> Deco
         return chosen._replace(stages=7, programs_per_sm=2)
     if shape.bytes_per_key <= 512:
         return chosen._replace(transposed=True)  # Hopper's own product, with one more buffer
+    if shape.reuses_keys and pairs > 32:  # bound by arithmetic; Hopper's product takes 64 rows
+        return chosen._replace(max_rows=64, keys=64, warps=8, stages=3)
     return chosen._replace(warps=8)
 
 
 def prefill_rule(card: Hardware, shape: HeadShape) -> PrefillTiles:
+    """On Hopper, two or three small programs to an SM: one multiplies while another does not."""
+    chosen = largest_tile(card, shape)
+    if card.capability == 90 and chosen.rows == 128 and shape.kv_dtype.itemsize == 2:
+        if shape.bytes_per_key <= 256:
+            return chosen._replace(warps=4)
+        if shape.bytes_per_key <= 512:
+            return chosen._replace(rows=64, warps=4)
+    return chosen
+
+
+def largest_tile(card: Hardware, shape: HeadShape) -> PrefillTiles:
     """The largest tile whose accumulator fits the registers, and whose buffers fit the card."""
     exact = shape.dtype == torch.float32
     rows = min(128, (4096 if exact else 16384) // padded(shape.v_head_dim))

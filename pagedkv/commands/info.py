@@ -1,4 +1,4 @@
-"""Show the device, and which attention back ends run on it."""
+"""Show the device, its kernels, and which attention back ends run on it."""
 
 import argparse
 import importlib.metadata
@@ -21,8 +21,10 @@ def run(arguments: argparse.Namespace) -> int:
     versions = {"pagedkv": __version__, "python": platform.python_version()}
     versions |= {name: _version(name) for name in ("torch", "triton", "transformers")}
     print(", ".join(f"{name} {version}" for name, version in versions.items()))
-    for device in _devices():
-        print(f"device: {device}")
+    for device, description in _devices().items():
+        print(f"device: {device} ({description})")
+        for operator, kernel in _kernels(device).items():
+            print(f"  {operator:<22}{kernel}")
     print("attention back ends:")
     passed = True
     for backend in available_backends().values():
@@ -54,15 +56,42 @@ def _version(package: str) -> str:
         return "not installed"
 
 
-def _devices() -> list[str]:
+def _devices() -> dict[str, str]:
     import torch
 
     if not torch.cuda.is_available():
         why = "torch sees no GPU" if torch.backends.cuda.is_built() else "torch has no GPU support"
-        return [f"cpu ({platform.machine()}, threads: {torch.get_num_threads()}; {why})"]
+        return {"cpu": f"{platform.machine()}, threads: {torch.get_num_threads()}; {why}"}
     cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
-    return [
-        f"cuda:{index} ({card.name}, {card.total_memory / 2**30:.0f} GiB, "
-        f"{card.multi_processor_count} SMs, capability {card.major}.{card.minor})"
+    return {
+        f"cuda:{index}": f"{card.name}, {card.total_memory / 2**30:.0f} GiB, "
+        f"{card.multi_processor_count} SMs, capability {card.major}.{card.minor}"
         for index, card in enumerate(cards)
-    ]
+    }
+
+
+def _kernels(name: str) -> dict[str, str]:
+    """What each operator runs on this device, unless a call names a back end."""
+    import torch
+
+    from pagedkv.attention import backends, toolchain
+    from pagedkv.attention.hopper import choice
+
+    device = torch.device(name)
+    default = backends.canonical_name(None, device)
+    if default == "torch":
+        common = fastest = "plain torch"
+    elif not backends.runs_on(default, device):
+        common = fastest = "none, without Triton"
+    elif missing := toolchain.what_is_missing():
+        common = fastest = f"none. {missing}"
+    else:
+        common, why = "portable kernel", choice.why_not(device)
+        fastest = f"{common}: {why}" if why else "Hopper kernel"
+    return {
+        "paged_decode": common,
+        "paged_decode, MLA": fastest,
+        "paged_prefill, fmha": fastest,
+        "write_kv": common,
+        "merge_states": common,
+    }

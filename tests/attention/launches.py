@@ -1,18 +1,20 @@
 """Calls that launch every portable kernel, for compiling without a GPU."""
 
+import os
+
 import torch
 
-from pagedkv.attention import fmha, merge_states, paged_decode, paged_prefill, write_kv
+from pagedkv.attention import fmha, merge_states, paged_decode, paged_prefill, runtime, write_kv
 from pagedkv.attention.backends import triton_backend
-from pagedkv.attention.hopper import prefill as hopper
-from tests.attention.reference import make_batch, make_plan
+from pagedkv.attention.hopper import choice
+from tests.attention.reference import FP8, make_batch, make_plan
 
 TRITON = {"backend": "triton"}
 
 
 def use_portable_kernels():
     triton_backend.why_unavailable = lambda device: None
-    hopper.supports = lambda call: False
+    os.environ[choice.VARIABLE] = "portable"
 
 
 def every_kernel():
@@ -29,17 +31,34 @@ def every_kernel():
     fmha(batch.k_cache, batch.k_cache, batch.v_cache, **TRITON)
 
 
-def large_heads():
+def decode_and_prefill(heads, dims, dtype=torch.bfloat16, **options):
+    """The two kernels that stage tiles of the cache in shared memory."""
     use_portable_kernels()
-    for dims in [(256, 256), (576, 512)]:
-        batch = make_batch("cpu", [40], heads=(16, 1), dims=dims, dtype=torch.bfloat16)
-        paged_decode(*batch.decode, num_splits=1, **TRITON)
+    batch = make_batch("cpu", [40], heads=heads, dims=dims, dtype=dtype, **options)
+    paged_decode(*batch.decode, num_splits=1, **TRITON)
+    batch = make_batch("cpu", [40], [20], heads=heads, dims=dims, dtype=dtype, **options)
+    paged_prefill(*batch.prefill, **TRITON)
+
+
+def common_heads():
+    decode_and_prefill((32, 8), (128, 128))
+    decode_and_prefill((9, 3), (64, 64))
+
+
+def large_heads():
+    decode_and_prefill((16, 8), (256, 256))
+    decode_and_prefill((16, 1), (576, 512))
+    decode_and_prefill((128, 1), (576, 512), mla=True)
     dense = torch.zeros(1, 1, 40, 256, dtype=torch.bfloat16)
     fmha(dense, dense, dense, **TRITON)
 
 
 def large_groups():
-    use_portable_kernels()
-    for heads, dims in [((64, 1), (192, 128)), ((32, 1), (160, 160))]:
-        batch = make_batch("cpu", [40], heads=heads, dims=dims, dtype=torch.bfloat16)
-        paged_decode(*batch.decode, num_splits=1, **TRITON)
+    decode_and_prefill((64, 1), (192, 128))
+    decode_and_prefill((32, 1), (160, 160))
+
+
+def other_types():
+    decode_and_prefill((32, 8), (128, 128), torch.float32)
+    if runtime.INTERPRETER.capability >= 89:
+        decode_and_prefill((32, 8), (128, 128), kv_dtype=FP8)

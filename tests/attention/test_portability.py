@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from pagedkv.attention import runtime
-from tests.offline import PORTABLE, compiled_kernels
+from tests.offline import PORTABLE, TARGETS, compiled_kernels
 
 triton = pytest.importorskip("triton")
 
@@ -18,14 +18,11 @@ def test_every_kernel_compiles(target):
     assert compiled == {f"{name}_kernel" for name in KERNELS.split()}
 
 
-@pytest.mark.parametrize("target", ["sm_86", "gfx942"])
-def test_large_heads_fit_a_card_with_little_shared_memory(target):
-    compiled = compiled_kernels(target, "tests.attention.launches:large_heads")
-    assert compiled >= {"split_kernel", "dense_kernel"}
-
-
-def test_large_groups_fit_hopper():
-    assert "split_kernel" in compiled_kernels("sm_90", "tests.attention.launches:large_groups")
+@pytest.mark.slow
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("shapes", ["common_heads", "large_heads", "large_groups", "other_types"])
+def test_the_rules_tiles_fit_shared_memory(target, shapes):
+    assert "split_kernel" in compiled_kernels(target, f"tests.attention.launches:{shapes}")
 
 
 class TightKernel:
@@ -35,7 +32,8 @@ class TightKernel:
         self.limit, self.tried = limit, []
 
     def __getitem__(self, grid):
-        def run(num_stages):
+        def run(num_stages, enable_fp_fusion):
+            assert enable_fp_fusion
             self.tried.append(num_stages)
             if num_stages > self.limit:
                 raise triton.OutOfResources(num_stages, self.limit, "shared memory")

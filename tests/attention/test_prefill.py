@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from pagedkv.attention import fmha, paged_prefill
+from pagedkv.attention.hopper import choice
 from tests.attention.reference import FP8, assert_close, attention, make_batch
 
 # A chunk on cached keys, a row with no queries, short rows, a whole prompt, a row with no keys.
@@ -16,12 +17,10 @@ def backend(request, device, monkeypatch):
     if request.param == "torch":
         return "torch"
     pytest.importorskip("triton")
-    from pagedkv.attention.hopper import prefill as hopper
-
     if request.param == "portable":
-        if not hopper.is_available(device):
+        if not choice.is_chosen(device):
             pytest.skip("the portable kernel is the default here")
-        monkeypatch.setattr(hopper, "supports", lambda call: False)
+        monkeypatch.setattr(choice, "is_chosen", lambda device: False)
     return "triton"
 
 
@@ -44,6 +43,29 @@ def test_a_mixed_batch(device, backend, dtype):
 )
 def test_options(device, backend, half, options):
     check(make_batch(device, *MIXED, heads=(2, 1), dtype=half), backend, **options)
+
+
+LOGITS = {
+    "rising": lambda key: key / 10,
+    "rising past the range of exp": lambda key: key / 2,
+    "falling": lambda key: -key / 2,
+    "far below zero": lambda key: key * 0 - 300,
+    "one late spike": lambda key: 100.0 * (key == 290),
+    "one early spike": lambda key: 100.0 * (key == 3),
+}
+
+
+@pytest.mark.parametrize("window", [None, 200])
+@pytest.mark.parametrize("logits", LOGITS)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_logits_that_move_far_along_the_row(device, backend, dtype, logits, window):
+    """The kernels skip rescaling where they can, and must notice where they cannot."""
+    batch = make_batch(device, [400], [130], heads=(1, 1), dims=(64, 64), dtype=dtype)
+    keys = torch.arange(400, device=device)
+    batch.q[..., 0] = 8  # the inverse of the scale
+    batch.rows[0][0][:, 0, 0] = LOGITS[logits](keys)
+    batch.k_cache[batch.block_tables[0, keys // 16], keys % 16] = batch.rows[0][0]
+    check(batch, backend, hint=130, window=window)
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import torch
 
 from pagedkv import LLM, LLMEngine, SampledAttention, SamplingParams
 from pagedkv.attention import available_backends
@@ -194,6 +195,8 @@ def test_info_lists_each_back_end_with_its_reason(capsys):
     assert main(["info"]) == 0
     out = capsys.readouterr().out
     assert re.search(r"^device: (cpu|cuda:0) ", out, re.MULTILINE)
+    kernel = "(Hopper|portable) kernel" if torch.cuda.is_available() else "plain torch"
+    assert re.search(f"^  paged_prefill, fmha +{kernel}", out, re.MULTILINE)
     for name, backend in available_backends().items():
         status = "available" if backend.available else f"unavailable: {backend.reason}"
         assert re.search(f"  {name} +{re.escape(status)}", out)

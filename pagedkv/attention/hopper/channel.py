@@ -10,10 +10,13 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
+from pagedkv.attention.hopper import releases
 from pagedkv.attention.hopper.plan import Work
 from pagedkv.attention.hopper.renamed import barrier
 
 _FIELDS = gl.constexpr(len(Work._fields))
+# These releases put a barrier before each arrival themselves, and a second one costs time.
+_ARRIVAL_SYNCS = gl.constexpr(releases.installed() in ("3.7", "3.8", "3.9"))
 
 
 class Channel(NamedTuple):
@@ -65,7 +68,8 @@ def release(channel: Channel, count: gl.tensor) -> None:
     the next copy can overtake its loads.
     """
     stage, _ = _place(channel, count)
-    barrier()  # one thread arrives, for all the reader's warps
+    if not _ARRIVAL_SYNCS:
+        barrier()  # one thread arrives, for all the reader's warps
     mbarrier.arrive(channel.empty.index(stage))
 
 

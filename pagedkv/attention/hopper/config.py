@@ -26,5 +26,14 @@ class Config:
         return ROWS // self.pack
 
     @property
+    def piece_is_page(self) -> bool:
+        return self.piece == self.block_size
+
+    @property
+    def rescales_lazily(self) -> bool:
+        """A narrow output is rescaled in less time than it takes to ask whether it must be."""
+        return self.v_head_dim > 64
+
+    @property
     def packs(self) -> int:
         return self.num_heads // self.pack

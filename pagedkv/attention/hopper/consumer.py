@@ -24,9 +24,13 @@ from pagedkv.attention.hopper.softmax import (
     finish_softmax,
     product_layout,
     scale_rows,
+    scale_rows_unless_ones,
     start_softmax,
     update_softmax,
 )
+
+_ROUND_TO_BF16 = gl.constexpr("cvt.rn.bf16x2.f32 $0, $2, $1;")
+_ROUND_TO_FP16 = gl.constexpr("cvt.rn.f16x2.f32 $0, $2, $1;")
 
 
 class Inputs(NamedTuple):
@@ -45,10 +49,10 @@ def consume(
     first, start = key_tiles(work, CONFIG)
     scores = warpgroup_mma_wait(0, [_start_scores(q, inputs.k, 0, CONFIG)])
     release(inputs.k, 0)
-    softmax, weights, _ = update_softmax(
+    softmax, weights, decay = update_softmax(
         start_softmax(CONFIG), scores, start, work, scoring, INDEX, CONFIG
     )
-    p = _as_operand(weights, inputs.v)
+    p = _pack(weights, q.dtype)
     item = 0
     tile = 0  # the one whose weights are in p
     while work.num_queries > 0:
@@ -56,9 +60,10 @@ def consume(
         while start > first:
             start -= CONFIG.keys
             softmax, p, acc, decay = _step(
-                inputs, tile, q, p, acc, softmax, start, work, scoring, INDEX, CONFIG
+                inputs, tile, q, p, acc, decay, softmax, start, work, scoring, INDEX, CONFIG
             )
-            acc = scale_rows(acc, decay)
+            if not CONFIG.rescales_lazily:
+                acc = scale_rows(acc, decay)
             tile += 1
         release(inputs.q, item)
 
@@ -68,8 +73,9 @@ def consume(
         work = receive_work(inputs.works, item)
         q = _receive_queries(inputs.q, item, INDEX)
         first, start = key_tiles(work, CONFIG)
-        softmax, p, acc, _ = _step(
-            inputs, tile, q, p, acc, start_softmax(CONFIG), start, work, scoring, INDEX, CONFIG
+        softmax = start_softmax(CONFIG)
+        softmax, p, acc, decay = _step(
+            inputs, tile, q, p, acc, decay, softmax, start, work, scoring, INDEX, CONFIG
         )
         tile += 1
         _finish(results, acc, done_softmax, done, INDEX, CONFIG)
@@ -82,6 +88,7 @@ def _step(
     q: gl.shared_memory_descriptor,
     p: gl.tensor,
     acc: gl.tensor,
+    decay: gl.tensor,
     softmax: Softmax,
     start: gl.tensor,
     work: Work,
@@ -90,7 +97,10 @@ def _step(
     CONFIG: gl.constexpr,
 ) -> tuple[Softmax, gl.tensor, gl.tensor, gl.tensor]:
     """Add the values of `tile` to `acc`, and weigh the next tile, whose first key is `start`."""
+    p = _unpack(p, q.dtype, CONFIG)
     scores = _start_scores(q, inputs.k, tile + 1, CONFIG)
+    if CONFIG.rescales_lazily:
+        acc = scale_rows_unless_ones(acc, decay)
     v = inputs.v.buffers.index(receive(inputs.v, tile))
     acc = warpgroup_mma(p, v, acc, is_async=True)
 
@@ -103,7 +113,7 @@ def _step(
         receive(inputs.v, tile)
     acc = warpgroup_mma_wait(0, [acc])
     release(inputs.v, tile)
-    return softmax, _as_operand(weights, inputs.v), acc, decay
+    return softmax, _pack(weights, q.dtype), acc, decay
 
 
 @gluon.jit
@@ -123,9 +133,22 @@ def _start_scores(
 
 
 @gluon.jit
-def _as_operand(weights: gl.tensor, values: Channel) -> gl.tensor:
-    layout: gl.constexpr = gl.DotOperandLayout(0, product_layout(values.buffers.shape[2]), 2)
-    return gl.convert_layout(weights.to(values.buffers.dtype), layout, True)
+def _pack(weights: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+    """Round to 16 bits, two in an int32.
+
+    Carried through the loop as single 16-bit values, they would be packed anew in each step.
+    """
+    even, odd = gl.split(weights.reshape([64, weights.shape[1] // 2, 2]))
+    ROUND: gl.constexpr = _ROUND_TO_BF16 if DTYPE.is_bf16() else _ROUND_TO_FP16
+    return gl.inline_asm_elementwise(ROUND, "=r,f,f", [even, odd], gl.int32, True, 1)
+
+
+@gluon.jit
+def _unpack(pairs: gl.tensor, DTYPE: gl.constexpr, CONFIG: gl.constexpr) -> gl.tensor:
+    """The weights as the left operand of a product, which takes no instruction."""
+    halves = gl.join(pairs.to(gl.int16), (pairs >> 16).to(gl.int16)).reshape([64, CONFIG.keys])
+    layout: gl.constexpr = gl.DotOperandLayout(0, product_layout(CONFIG.v_head_dim), 2)
+    return gl.convert_layout(halves.to(DTYPE, bitcast=True), layout, True)
 
 
 @gluon.jit

@@ -83,19 +83,47 @@ def _load_tiles(
     stream: Stream, count: gl.tensor, work: Work, tables: Tables, CONFIG: gl.constexpr
 ) -> gl.tensor:
     """Send the item's tiles, last first, and return the channel's new count."""
-    PIECES: gl.constexpr = CONFIG.keys // CONFIG.piece
     first, start = key_tiles(work, CONFIG)
     while start >= first:
-        places = []  # looked up before the wait for a stage, which hides the table's latency
-        for piece in gl.static_range(PIECES):
-            places += [_find_piece(start + piece * CONFIG.piece, work, tables, CONFIG)]
-        stage = _expect_tile(stream.channel, count)
-        for piece in gl.static_range(PIECES):
-            block, offset = places[piece]
-            _copy_piece(stream, stage, piece, block, offset, work.head // CONFIG.group)
+        if not CONFIG.piece_is_page:
+            _load_tile(stream, count, start, work, tables, CONFIG, WHOLE_PAGES=False)
+        elif (start >= work.key_start) & (start + CONFIG.keys <= work.key_stop):
+            _load_tile(stream, count, start, work, tables, CONFIG, WHOLE_PAGES=True)
+        else:
+            _load_tile(stream, count, start, work, tables, CONFIG, WHOLE_PAGES=False)
         count += 1
         start -= CONFIG.keys
     return count
+
+
+@gluon.jit
+def _load_tile(
+    stream: Stream,
+    count: gl.tensor,
+    start: gl.tensor,
+    work: Work,
+    tables: Tables,
+    CONFIG: gl.constexpr,
+    WHOLE_PAGES: gl.constexpr,
+) -> None:
+    """With small pages a loader can barely keep up, so most tiles do without the edge cases."""
+    PIECES: gl.constexpr = CONFIG.keys // CONFIG.piece
+    places = []  # looked up before the wait for a stage, which hides the table's latency
+    for piece in gl.static_range(PIECES):
+        if WHOLE_PAGES:
+            entries = _table(tables, work) + start.to(gl.uint32) // CONFIG.block_size
+            places += [(gl.load(entries + piece).to(gl.int32), 0)]
+        else:
+            places += [_find_piece(start + piece * CONFIG.piece, work, tables, CONFIG)]
+    stage = _expect_tile(stream.channel, count)
+    for piece in gl.static_range(PIECES):
+        block, offset = places[piece]
+        _copy_piece(stream, stage, piece, block, offset, work.head // CONFIG.group)
+
+
+@gluon.jit
+def _table(tables: Tables, work: Work) -> gl.tensor:
+    return tables.entries + work.row.to(gl.int64) * tables.row_stride
 
 
 @gluon.jit
@@ -108,8 +136,7 @@ def _find_piece(
         block = work.row
         offset = key
     else:
-        table = tables.entries + work.row.to(gl.int64) * tables.row_stride
-        block = gl.load(table + key // CONFIG.block_size, seen, 0).to(gl.int32)
+        block = gl.load(_table(tables, work) + key // CONFIG.block_size, seen, 0).to(gl.int32)
         offset = key % CONFIG.block_size
     gap = gl.maximum(key + CONFIG.piece - work.key_stop, 0)
     return block, gl.where(seen, offset - gap, -CONFIG.piece)

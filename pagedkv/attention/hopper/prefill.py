@@ -1,6 +1,5 @@
 """Which calls the Hopper prefill kernel serves, and its launch."""
 
-import functools
 import math
 from typing import Any
 
@@ -8,11 +7,11 @@ import torch
 
 from pagedkv.attention import runtime
 from pagedkv.attention.call import Call
+from pagedkv.attention.hopper import choice
 from pagedkv.attention.hopper.config import ROWS, Config
 
 __all__ = ["run", "supports"]
 
-_TRITON_SERIES = "3.6."  # Gluon is experimental and changes with each release
 _MAX_HEAD_DIM = 256
 _FAR = 1 << 29  # further than any key from any query, yet three of these add up within an int32
 _VECTOR = 8  # 16-bit values in the 16 bytes to which TMA and our stores need alignment
@@ -21,16 +20,11 @@ _MERGERS = 4  # programs that merge, for each part
 _MIN_PIECE = 8  # rows after which the swizzle of shared memory repeats
 
 
-def is_available(device: torch.device) -> bool:
-    """Whether the kernel runs on this device, with the installed Triton."""
-    return runtime.hardware(device).capability == 90 and _has_gluon()
-
-
 def supports(call: Call) -> bool:
     """Whether `run` can serve this call."""
     tensors = (call.q, call.k_cache, call.v_cache, call.out)
     return (
-        is_available(call.q.device)
+        choice.is_chosen(call.q.device)
         and call.q.dtype in (torch.float16, torch.bfloat16)
         and all(tensor.dtype == call.q.dtype and _is_tileable(tensor) for tensor in tensors)
         and call.scale > 0
@@ -68,13 +62,6 @@ def run(call: Call, *, min_queries: int) -> None:
     # An empty grid runs nothing but does compile, which a wider table then need not wait for.
     grid = (card.num_sms, _MERGERS if max_keys >= MIN_CUT_KEYS.value else 0)
     runtime.launch(merge_parts, grid, device, plan, *results, CONFIG=config, PDL=card.has_pdl)
-
-
-@functools.cache
-def _has_gluon() -> bool:
-    import triton
-
-    return triton.__version__.startswith("3.") and not triton.knobs.runtime.interpret
 
 
 def _is_tileable(tensor: torch.Tensor) -> bool:

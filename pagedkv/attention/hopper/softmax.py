@@ -8,6 +8,10 @@ from triton.experimental.gluon import language as gl
 from pagedkv.attention.hopper.plan import Work
 from pagedkv.attention.kernels.softmax import LN_2, LOG2_E, LOWEST, MINUS_INF
 
+# A row's running maximum may lag by this much, in base 2. Weights then reach 16, which costs no
+# precision, and most tiles leave the output as it is.
+_MAX_LAG = gl.constexpr(4)
+
 
 class Scoring(NamedTuple):
     """How products become logits, and which of them count."""
@@ -60,6 +64,8 @@ def update_softmax(
     if _needs_mask(start, work, scoring.window, CONFIG):
         scores = _mask(scores, start, work, scoring.window, INDEX, CONFIG)
     maximum = gl.maximum(softmax.maximum, gl.max(scores, 1) * factor)
+    if CONFIG.rescales_lazily:
+        maximum = gl.where(maximum > softmax.maximum + _MAX_LAG, maximum, softmax.maximum)
     decay = gl.exp2(softmax.maximum - maximum)
     weights = gl.exp2(scores * factor - maximum[:, None])
     sums = scale_rows(softmax.sums, decay) + _sum_in_threads(weights)
@@ -76,6 +82,38 @@ def finish_softmax(softmax: Softmax) -> tuple[gl.tensor, gl.tensor]:
 @gluon.jit
 def scale_rows(tile: gl.tensor, factors: gl.tensor) -> gl.tensor:
     return tile * gl.convert_layout(factors, gl.SliceLayout(1, tile.type.layout), True)[:, None]
+
+
+@gluon.jit
+def scale_rows_unless_ones(tile: gl.tensor, factors: gl.tensor) -> gl.tensor:
+    """`scale_rows`, which a warp skips if all its factors are 1. Gluon has no branch for a warp."""
+    COUNT: gl.constexpr = tile.shape[1] // 2  # of the tile's values, in one thread
+    factors = gl.convert_layout(factors, gl.SliceLayout(1, tile.type.layout), True)[:, None]
+    return gl.inline_asm_elementwise(
+        _skippable_products(COUNT), _in_place(COUNT), [tile, factors], gl.float32, True, COUNT
+    )
+
+
+@gluon.constexpr_function
+def _skippable_products(count: int) -> str:
+    """A thread holds two rows, which take turns after every second register."""
+    factors = 2 * count  # the operands are results, values and factors
+    products = "".join(f"mul.f32 ${i}, ${i}, ${factors + i};" for i in range(count))
+    return f"""{{
+        .reg .pred needed;
+        setp.neu.f32 needed, ${factors}, 0f3F800000;
+        setp.neu.or.f32 needed, ${factors + 2}, 0f3F800000, needed;
+        vote.sync.any.pred needed, needed, 0xffffffff;
+        @!needed bra.uni done;
+        {products}
+        done:
+    }}"""
+
+
+@gluon.constexpr_function
+def _in_place(count: int) -> str:
+    """Constraints that give each result the register of its first operand."""
+    return ",".join(["=f"] * count + [str(i) for i in range(count)] + ["f"] * count)
 
 
 @gluon.jit

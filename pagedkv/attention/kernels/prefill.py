@@ -7,6 +7,7 @@ from pagedkv.attention.kernels import softmax
 from pagedkv.attention.kernels.pdl import release_successor, wait_for_predecessor
 from pagedkv.attention.kernels.softmax import MINUS_INF, Queries, Scaling, State
 from pagedkv.attention.kernels.views import Keys, Operands, Results, View
+from pagedkv.attention.kernels.whole_tiles import attend_whole_tiles, is_in_range
 
 SEARCH_CHUNK = tl.constexpr(256)
 
@@ -136,22 +137,30 @@ def _attend_tile(
     token, head = first_token + query, source.head * L.group_size + pairs % L.group_size
     bounds = softmax.visible_keys(first_position + query, seq_len, window, reach)
     queries = softmax.load_queries(q, (outer, token, head), valid, bounds, scaling, L)
-    state = _attend_visible(queries, source, scaling.soft_cap, L, WINDOWED=window is not None)
+    state = _attend_visible(queries, source, seq_len, scaling.soft_cap, L, window is not None)
     result = softmax.finish(state, scaling, L)
     softmax.store_result(results, (outer, token, head), valid, result, L)
 
 
 @triton.jit
 def _attend_visible(
-    queries: Queries, source: Keys, soft_cap: tl.tensor, L: tl.constexpr, WINDOWED: tl.constexpr
+    queries: Queries,
+    source: Keys,
+    seq_len: tl.tensor,
+    soft_cap: tl.tensor,
+    L: tl.constexpr,
+    WINDOWED: tl.constexpr,
 ) -> State:
-    """Only the edges of the visible band pay for a mask."""
-    state = softmax.empty_state(L)
-    start, end = 0, tl.max(queries.end)
+    """First the whole tiles, then the keys that are left at the row's end and a window's start."""
+    end = tl.maximum(tl.max(queries.end), 0)
+    first_tile = tl.cdiv(tl.max(queries.first), L.keys) if WINDOWED else 0
+    end_tile = tl.maximum(tl.minimum(tl.cdiv(end, L.keys), seq_len // L.keys), first_tile)
+    state = attend_whole_tiles(queries, source, first_tile, end_tile, soft_cap, L)
+    if not is_in_range(state):
+        state, end_tile = softmax.empty_state(L), first_tile
+    if end_tile * L.keys < end:
+        state = softmax.attend(state, queries, source, end_tile * L.keys, end, soft_cap, L, True)
     if WINDOWED:
-        first = tl.min(queries.first)
-        start = tl.minimum(first + tl.cdiv(tl.max(queries.first) - first, L.keys) * L.keys, end)
-        state = softmax.attend(state, queries, source, first, start, soft_cap, L, MASKED=True)
-    edge = start + tl.maximum(tl.min(queries.end) - start, 0) // L.keys * L.keys
-    state = softmax.attend(state, queries, source, start, edge, soft_cap, L, MASKED=False)
-    return softmax.attend(state, queries, source, edge, end, soft_cap, L, MASKED=True)
+        first, stop = tl.min(queries.first), tl.minimum(first_tile * L.keys, end)
+        state = softmax.attend(state, queries, source, first, stop, soft_cap, L, MASKED=True)
+    return state

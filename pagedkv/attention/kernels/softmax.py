@@ -33,6 +33,11 @@ LN_2 = tl.constexpr(math.log(2))
 MINUS_INF = tl.constexpr(-math.inf)
 LOWEST = tl.constexpr(-1e38)  # a finite running maximum, so that a masked tile never makes NaN
 
+# The accumulator that four warps can hold. Where eight share a larger one, the compiler has both
+# halves compute all the scores if it sees them flow into another product. So there the code hides
+# that behind a branch, or an addition.
+_ONE_WARPGROUP = tl.constexpr(64 * 256)
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Layout:
@@ -152,7 +157,6 @@ def attend(
     No slot outside that range is read, since it may hold NaN, and 0 * NaN is NaN.
     """
     KEY_AXIS: tl.constexpr = 0 if L.transposed else 1
-    ROW_AXIS: tl.constexpr = 1 - KEY_AXIS
     acc, largest, total = state
     if L.paired:
         acc, acc_odd = acc.reshape(L.rows, L.v_tile // 2, 2).split()
@@ -167,21 +171,12 @@ def attend(
         blocks, offsets = find_keys(source, keys, valid, L.block_size)
 
         k_distance = distance(source.k, blocks, offsets, head)
-        k_heads = source.k.data + k_distance
-        k = load_heads(source.k, k_heads, valid, 0, L.main, L.head_dim).to(queries.main.dtype)
-        scores = _scores(queries.main, k, None, L)
-        if L.rest > 0:
-            k_rest = load_heads(source.k, k_heads, valid, L.main, L.rest, L.head_dim)
-            scores = _scores(queries.rest, k_rest.to(k.dtype), scores, L)
-        scores = _to_base_2(scores, tl.expand_dims(queries.scale, KEY_AXIS), soft_cap)
-        if MASKED:
-            key = tl.expand_dims(keys, ROW_AXIS)
-            visible = key >= tl.expand_dims(queries.first, KEY_AXIS)
-            visible &= key < tl.expand_dims(visible_end, KEY_AXIS)
-            if source.pack_bits is not None:
-                own_head = source.head + tl.arange(0, L.rows) // L.group_size
-                visible &= tl.expand_dims(head, ROW_AXIS) == tl.expand_dims(own_head, KEY_AXIS)
-            scores = tl.where(visible, scores, MINUS_INF)
+        scores, k = score_keys(queries, source.k, k_distance, valid, soft_cap, L)
+        if MASKED and L.rows * L.v_tile > _ONE_WARPGROUP:
+            if _is_edge(queries, source, start + tile * keys_per_tile, visible_end, L):
+                scores = _mask(scores, queries, source, keys, head, visible_end, L)
+        elif MASKED:
+            scores = _mask(scores, queries, source, keys, head, visible_end, L)
 
         new_largest = tl.maximum(largest, tl.max(scores, KEY_AXIS))
         weights = tl.exp2(scores - tl.expand_dims(new_largest, KEY_AXIS))
@@ -206,6 +201,29 @@ def attend(
     if L.paired:
         acc = tl.interleave(acc, acc_odd)
     return State(acc, largest, total)
+
+
+@triton.jit
+def score_keys(
+    queries: Queries,
+    cache: View,
+    distances: tl.tensor,
+    valid: tl.tensor,
+    soft_cap: tl.tensor,
+    L: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The scores of the keys at these distances into the cache, and the keys' main part."""
+    heads = cache.data + distances
+    k = load_heads(cache, heads, valid, 0, L.main, L.head_dim).to(queries.main.dtype)
+    scores = _scores(queries.main, k, None, L)
+    if L.rest > 0:
+        k_rest = load_heads(cache, heads, valid, L.main, L.rest, L.head_dim)
+        if L.rows * L.v_tile > _ONE_WARPGROUP:
+            scores = tl.fma(_scores(queries.rest, k_rest.to(k.dtype), None, L), 1.0, scores)
+        else:
+            scores = _scores(queries.rest, k_rest.to(k.dtype), scores, L)
+    scale = tl.expand_dims(queries.scale, 0 if L.transposed else 1)
+    return _to_base_2(scores, scale, soft_cap), k
 
 
 @triton.jit
@@ -243,6 +261,38 @@ def store_result(
     store_heads(out, locate(out, outer, token, head), valid, result[0], L.v_head_dim)
     if lse is not None:
         tl.store(locate(lse, outer, token, head), result[1] * LN_2, mask=valid)
+
+
+@triton.jit
+def _is_edge(
+    queries: Queries, source: Keys, start: tl.tensor, end: tl.tensor, L: tl.constexpr
+) -> tl.tensor:
+    """Whether some row does not see all of the tile at `start`."""
+    is_edge = (start < tl.max(queries.first)) | (start + L.keys > tl.min(end))
+    if source.pack_bits is not None:
+        is_edge |= source.pack_bits > 0
+    return is_edge
+
+
+@triton.jit
+def _mask(
+    scores: tl.tensor,
+    queries: Queries,
+    source: Keys,
+    keys: tl.tensor,
+    heads: tl.tensor,
+    end: tl.tensor,
+    L: tl.constexpr,
+) -> tl.tensor:
+    KEY_AXIS: tl.constexpr = 0 if L.transposed else 1
+    ROW_AXIS: tl.constexpr = 1 - KEY_AXIS
+    key = tl.expand_dims(keys, ROW_AXIS)
+    visible = key >= tl.expand_dims(queries.first, KEY_AXIS)
+    visible &= key < tl.expand_dims(end, KEY_AXIS)
+    if source.pack_bits is not None:
+        own_head = source.head + tl.arange(0, L.rows) // L.group_size
+        visible &= tl.expand_dims(heads, ROW_AXIS) == tl.expand_dims(own_head, KEY_AXIS)
+    return tl.where(visible, scores, MINUS_INF)
 
 
 @triton.jit

@@ -80,14 +80,25 @@ def find_keys(
     source: Keys, keys: tl.tensor, valid: tl.tensor, BLOCK_SIZE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The block and offset of each key."""
+    return find_blocks(source, keys, valid, BLOCK_SIZE), find_offsets(source, keys, BLOCK_SIZE)
+
+
+@triton.jit
+def find_blocks(
+    source: Keys, keys: tl.tensor, valid: tl.tensor, BLOCK_SIZE: tl.constexpr
+) -> tl.tensor:
     if source.tables is None:
-        blocks, offsets = source.row, keys
+        blocks = source.row
     else:
         table = source.tables + source.row.to(tl.int64) * source.table_stride
         positions = keys.to(tl.uint32)  # never negative, and unsigned division is a plain shift
         blocks = tl.load(table + positions // BLOCK_SIZE, mask=valid, other=0)
-        offsets = (positions % BLOCK_SIZE).to(tl.int32)
-    return blocks, offsets
+    return blocks
+
+
+@triton.jit
+def find_offsets(source: Keys, keys: tl.tensor, BLOCK_SIZE: tl.constexpr) -> tl.tensor:
+    return keys if source.tables is None else (keys.to(tl.uint32) % BLOCK_SIZE).to(tl.int32)
 
 
 @triton.jit

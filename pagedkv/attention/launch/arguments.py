@@ -25,6 +25,16 @@ def qkv(call: Call) -> Operands:
     return Operands(view(call.q), view(call.k_cache), view(call.v_cache))
 
 
+def qkv_with_fixed_pages(call: Call) -> Operands:
+    """With the strides of blocks and tokens compiled in, which a cache keeps for life."""
+    q, *caches = qkv(call)
+    if call.block_tables is not None:
+        caches = [
+            x._replace(outer=tl.constexpr(x.outer), token=tl.constexpr(x.token)) for x in caches
+        ]
+    return Operands(q, *caches)
+
+
 def results(call: Call) -> Results:
     return Results(view(call.out), None if call.lse is None else view(call.lse[..., None]))
 

@@ -4,6 +4,7 @@ import triton
 
 from pagedkv.attention import runtime, tiles
 from pagedkv.attention.call import Call
+from pagedkv.attention.hopper import choice
 from pagedkv.attention.hopper import prefill as hopper
 from pagedkv.attention.kernels.prefill import dense_kernel, padding_kernel, ragged_kernel
 from pagedkv.attention.launch import arguments, split_kv
@@ -31,7 +32,7 @@ def _compile_both_halves(call: Call) -> None:
     kind = (
         call.q.device, arguments.head_shape(call), arguments.block_size(call),
         *(getattr(field, "dtype", type(field)) for field in call._replace(max_query_len=None)),
-        call.causal,
+        call.causal, choice.is_chosen(call.q.device),
     )  # fmt: skip
     if kind not in _compiled:
         with runtime.compiling_only():
@@ -80,10 +81,12 @@ def portable(call: Call, *, min_queries: int) -> None:
             call.block_tables, arguments.table_stride(call), call.seq_lens, call.query_starts,
             call.batch_size, min_queries,
         )  # fmt: skip
+    # Its loop reads the block table ahead by itself, so it needs no stages for that.
+    stages = (chosen.stages + 1) // 2 if card.capability else chosen.stages
     runtime.launch(
         kernel, (num_tiles * shape.num_kv_heads,), device,
-        arguments.qkv(call), arguments.results(call), *rows, arguments.scaling(call),
-        call.window, call.reach,
+        arguments.qkv_with_fixed_pages(call), arguments.results(call), *rows,
+        arguments.scaling(call), call.window, call.reach,
         L=layout, PDL=card.has_pdl,
-        num_warps=chosen.warps, num_stages=arguments.stages(chosen.stages, call),
+        num_warps=chosen.warps, num_stages=stages,
     )  # fmt: skip

@@ -61,7 +61,7 @@ def decode(call: Call, splitting: Splitting) -> None:
         chosen = _tiles_for(card, shape, call.batch_size, max_seq_len or call.capacity)
         if workspace and workspace.stacks and num_splits is None:
             chosen = split_tiles(chosen, call.batch_size)
-    setup = _setup(card, shape, chosen, 1)
+    setup = _setup(card, shape, chosen, 1, mla.serves(device, shape))
     if batch_invariant and num_splits is None:
         most = min(INVARIANT_MAX_SPLITS, setup.workers, call.capacity // INVARIANT_MIN_KEYS)
         workspace = _cut_evenly(call, setup, max(most, 1), INVARIANT_MIN_KEYS)
@@ -75,7 +75,8 @@ def decode(call: Call, splitting: Splitting) -> None:
 def short_rows(call: Call) -> None:
     """The rows of a prefill call that have at most SHORT_QUERIES queries."""
     card, shape = runtime.hardware(call.q.device), arguments.head_shape(call)
-    setup = _setup(card, shape, tiles.decode_rule(card, shape, SHORT_QUERIES), SHORT_QUERIES)
+    chosen = tiles.decode_rule(card, shape, SHORT_QUERIES)
+    setup = _setup(card, shape, chosen, SHORT_QUERIES, hopper_mla=False)
     _attend(call, setup, _balance_call(call, setup), may_split=True)
 
 
@@ -86,14 +87,14 @@ def prepare_plan(
 
     Batches of up to `max_searched` rows are searched for shared prefixes, so theirs have stacks.
     """
-    card = runtime.hardware(device)
+    card, hopper_mla = runtime.hardware(device), mla.serves(device, shape)
     stacks = sharing.allocate(card, shape, max_searched, device) if max_searched else None
 
     def setup_for(batch_size: int) -> tuple[_Setup, bool]:
         chosen = _tiles_for(card, shape, batch_size, max_seq_len)
         if stacks is None or batch_size > max_searched:
-            return _setup(card, shape, chosen, 1), False
-        return _setup(card, shape, split_tiles(chosen, batch_size), 1), True
+            return _setup(card, shape, chosen, 1, hopper_mla), False
+        return _setup(card, shape, split_tiles(chosen, batch_size), 1, hopper_mla), True
 
     # The rules change settings only at a power of two, or just after it.
     powers = [2**power for power in range(max_batch_size.bit_length() + 1)]
@@ -144,14 +145,16 @@ def _tiles_for(card: Hardware, shape: HeadShape, batch_size: int, max_seq_len: i
 
 
 @functools.cache
-def _setup(card: Hardware, shape: HeadShape, chosen: DecodeTiles, queries: int) -> _Setup:
+def _setup(
+    card: Hardware, shape: HeadShape, chosen: DecodeTiles, queries: int, hopper_mla: bool
+) -> _Setup:
     rows = padded(min(queries * shape.group_size, chosen.max_rows))
     pack = math.gcd(shape.num_kv_heads, chosen.pack, MAX_PACK.value) if queries == 1 else 1
     while pack > 1 and pack * shape.group_size > rows:
         pack //= 2
     lanes = shape.num_kv_heads // pack * triton.cdiv(shape.group_size, rows // queries)
     workers = max(1, card.num_sms * chosen.programs_per_sm // lanes)
-    if queries == 1 and mla.serves(card, shape):  # its programs are wider, and each fills an SM
+    if hopper_mla:  # its programs are wider, and each fills an SM
         workers = max(1, card.num_sms // mla.count_lanes(shape.num_heads))
     # Leaving a few SMs idle costs no bandwidth, and common batches then divide without remainder.
     if (power := 1 << workers.bit_length() - 1) >= 0.95 * workers:

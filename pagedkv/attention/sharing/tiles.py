@@ -34,7 +34,7 @@ def stack_tiles(card: Hardware, shape: HeadShape) -> StackTiles:
 
     `rows` must not depend on whether V lies in K, since a plan can only guess that.
     """
-    chosen, v_tile = tiles.prefill_rule(card, shape), padded(shape.v_head_dim)
+    chosen, v_tile = tiles.largest_tile(card, shape), padded(shape.v_head_dim)
     # With all of an SM's registers, it could not start until the kernel before had left.
     registers = 184 if card.has_pdl and chosen.warps == 8 else None
     if card.capability == 90 and v_tile > 256 and shape.dtype != torch.float32:

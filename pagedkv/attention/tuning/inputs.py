@@ -49,10 +49,8 @@ class Inputs:
         return [functools.partial(attend, *cache) for cache in self.caches]
 
     def error(self, out: Tensor) -> float:
-        """The relative error of the worst vector in the output for the first copy; inf for NaN."""
-        difference = out.reshape(self.expected.shape).float() - self.expected
-        worst = float((difference.norm(dim=-1) / self.expected.norm(dim=-1)).max())
-        return math.inf if math.isnan(worst) else worst
+        """The `relative_error` of an output for the first copy."""
+        return relative_error(out.reshape(self.expected.shape), self.expected)
 
     @functools.cached_property
     def expected(self) -> Tensor:
@@ -83,6 +81,13 @@ class Inputs:
             return self._random(*shape).to(case.cache_dtype).transpose(2, 3)
         shape = num_copies, num_blocks, case.block_size, case.num_kv_heads, dim
         return self._random(*shape).to(case.cache_dtype)
+
+
+def relative_error(out: Tensor, expected: Tensor) -> float:
+    """Of the worst vector; inf for NaN."""
+    difference = out.float() - expected.float()
+    worst = float((difference.norm(dim=-1) / expected.float().norm(dim=-1)).max())
+    return math.inf if math.isnan(worst) else worst
 
 
 def _shuffled_tables(case: Case, block_size: int) -> Tensor:

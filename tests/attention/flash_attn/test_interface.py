@@ -127,6 +127,7 @@ def launch_both_kernels():
     launch.fill_pages(pages, cache[0], cache[0], torch.zeros(3).int())
 
 
+@pytest.mark.sm_90
 def test_the_kernels_compile():
     pytest.importorskip("triton")
     kernels = compiled_kernels("sm_90", f"{__name__}:launch_both_kernels")

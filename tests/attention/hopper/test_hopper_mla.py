@@ -7,12 +7,11 @@ import weakref
 import pytest
 import torch
 
-from pagedkv.attention import paged_decode, runtime
-from pagedkv.attention.tiles import HeadShape
+from pagedkv.attention import paged_decode
 from tests.attention.reference import assert_close, make_batch
 
 pytest.importorskip("triton")
-from pagedkv.attention.hopper import mla
+from pagedkv.attention.hopper import choice, mla
 
 pytestmark = pytest.mark.gpu
 
@@ -22,9 +21,8 @@ RAGGED = [1, 0, 15, 16, 17, 63, 64, 65, 129, 700, 3001]
 
 @pytest.fixture(autouse=True)
 def through_the_kernel(device, monkeypatch):
-    shape = HeadShape(16, 1, 576, 512, torch.bfloat16, torch.bfloat16, values_in_keys=True)
-    if not mla.serves(runtime.hardware(device), shape):
-        pytest.skip("needs a Hopper card and Triton 3.6")
+    if reason := choice.why_not(device):
+        pytest.skip(reason)
     run, runs = mla.run, []
     monkeypatch.setattr(mla, "run", lambda *args: runs.append(run(*args)))
     yield

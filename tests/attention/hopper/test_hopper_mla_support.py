@@ -3,14 +3,13 @@
 import pytest
 import torch
 
-from pagedkv.attention import runtime
 from pagedkv.attention.call import Call, Splitting
 from tests.attention.reference import FP8, make_batch
-from tests.offline import TARGETS, compiled_kernels
+from tests.offline import compiled_kernels
 
-triton = pytest.importorskip("triton")
-from pagedkv.attention.hopper import mla  # noqa: E402
-from pagedkv.attention.launch import split_kv  # noqa: E402
+pytest.importorskip("triton")
+from pagedkv.attention.hopper import choice, mla
+from pagedkv.attention.launch import split_kv
 
 
 def make_call(**options):
@@ -21,29 +20,20 @@ def make_call(**options):
 
 
 @pytest.fixture
-def pretend(monkeypatch):
-    def pretend(target="sm_90", version="3.6.0"):
-        monkeypatch.setattr(runtime, "hardware", lambda _: runtime.Hardware(*TARGETS[target][1]))
-        monkeypatch.setattr(triton, "__version__", version)
-        monkeypatch.setenv("TRITON_INTERPRET", "0")
-        mla.serves.cache_clear()
-
-    yield pretend
-    mla.serves.cache_clear()
+def chosen():
+    with choice.forced(hopper=True):
+        yield
 
 
 @pytest.mark.parametrize(
     "options",
     [{}, {"heads": (128, 1)}, {"block_size": 48}, {"block_size": None}, {"dtype": torch.float16}],
 )
-def test_takes(pretend, options):
-    pretend()
+def test_takes(chosen, options):
     assert mla.supports(make_call(**options))
 
 
-@pytest.mark.parametrize("setting", [{"target": "sm_80"}, {"version": "3.7.0"}])
-def test_declines_other_cards_and_tritons(pretend, setting):
-    pretend(**setting)
+def test_declines_without_the_card():
     assert not mla.supports(make_call())
 
 
@@ -67,8 +57,7 @@ DECLINED = {
 
 
 @pytest.mark.parametrize("change", DECLINED)
-def test_declines(pretend, change):
-    pretend()
+def test_declines(chosen, change):
     assert not mla.supports(DECLINED[change](make_call()))
 
 
@@ -78,7 +67,7 @@ def launches():
     split_kv.decode(contiguous, Splitting(num_splits=1))
 
 
-@pytest.mark.skipif(not triton.__version__.startswith("3.6."), reason="written for Triton 3.6")
+@pytest.mark.sm_90
 def test_compiles_and_fits_shared_memory():
     names = compiled_kernels("sm_90", "tests.attention.hopper.test_hopper_mla_support:launches")
     assert names == {"cut_evenly_kernel", "mla_split_kernel"}

@@ -7,7 +7,7 @@ import random
 import pytest
 import torch
 
-from pagedkv.attention.hopper import prefill
+from pagedkv.attention.hopper import choice, prefill
 from tests.attention.hopper.calls import LONG_CONTEXTS, RAGGED, UNTOUCHED, dense_call, paged_call
 from tests.attention.reference import assert_close
 
@@ -52,8 +52,8 @@ def check(call, min_queries=1):
 
 @pytest.fixture
 def hopper():
-    if not prefill.is_available(torch.device("cuda", 0)):
-        pytest.skip("needs a Hopper card and the Triton release that the kernel is written for")
+    if reason := choice.why_not(torch.device("cuda", 0)):
+        pytest.skip(reason)
 
 
 @pytest.mark.gpu

@@ -3,16 +3,16 @@
 import pytest
 import torch
 
-from pagedkv.attention.hopper import prefill
+from pagedkv.attention.hopper import choice, prefill
 from tests.attention.hopper.calls import RAGGED, dense_call, paged_call
 from tests.offline import compiled_kernels
 
-triton = pytest.importorskip("triton")
+pytest.importorskip("triton")
 
 
 @pytest.fixture
 def call(monkeypatch):
-    monkeypatch.setattr(prefill, "is_available", lambda device: True)
+    monkeypatch.setattr(choice, "is_chosen", lambda device: True)
     return paged_call([(20, 40)], device="cpu")
 
 
@@ -53,7 +53,7 @@ def launches():
     prefill.run(dense_call(2, 3, 128, device="cpu"), min_queries=1)
 
 
-@pytest.mark.skipif(not triton.__version__.startswith("3.6."), reason="written for Triton 3.6")
+@pytest.mark.sm_90
 def test_compiles_and_fits_shared_memory():
     names = compiled_kernels("sm_90", "tests.attention.hopper.test_hopper_support:launches")
     assert names == {"plan_prefill", "hopper_prefill", "merge_parts"}

@@ -12,7 +12,7 @@ from pagedkv.attention.sampled import SampledAttention, exact_lengths, sample_lo
 from pagedkv.errors import BackendError, InvalidArgumentError
 from tests.attention.reference import FP8, assert_close, make_batch
 from tests.attention.sampled.draws import assert_draws_like_torch, relative_error, sample, seeds_for
-from tests.offline import compiled_kernels
+from tests.offline import PORTABLE, compiled_kernels
 
 CASES = {
     "float32": ([300, 0, 1, 129], {"heads": (2, 1), "dtype": torch.float32}, {}),
@@ -148,7 +148,7 @@ def test_tracers_see_one_custom_op(device):
     torch.library.opcheck(*call)
 
 
-@pytest.mark.parametrize("target", ["sm_90", "gfx942"])
+@pytest.mark.parametrize("target", PORTABLE)
 def test_every_kernel_compiles(target):
     pytest.importorskip("triton")
     compiled = compiled_kernels(target, "tests.attention.sampled.launches:every_kernel")

@@ -69,6 +69,7 @@ def test_the_last_of_three_ranks_merges_any_shape(device, shape):
     assert_close(results[-1], merged(parts))
 
 
+@pytest.mark.sm_90
 def test_the_kernel_compiles():
     compiled = compiled_kernels("sm_90", "tests.attention.sharded.launches:exchange")
     assert compiled == {"exchange_kernel"}

@@ -4,17 +4,14 @@ import functools
 from typing import Any, NamedTuple
 
 import torch
-import triton
 
 from pagedkv.attention import runtime
 from pagedkv.attention.call import Call, Workspace
+from pagedkv.attention.hopper import choice
 from pagedkv.attention.hopper.mla.shapes import HEADS, LATENT, PIECE, ROPE, SLAB
 from pagedkv.attention.kernels.views import Partials
 from pagedkv.attention.launch import arguments
-from pagedkv.attention.runtime import Hardware
 from pagedkv.attention.tiles import HeadShape
-
-_TRITON_SERIES = "3.6."  # Gluon is experimental and changes with each release
 
 
 class _Memory(NamedTuple):
@@ -27,19 +24,16 @@ class _Memory(NamedTuple):
         return self.address
 
 
-@functools.cache
-def serves(card: Hardware, shape: HeadShape) -> bool:
-    """Whether the kernel is made for these heads on this card, with the installed Triton."""
+def serves(device: torch.device, shape: HeadShape) -> bool:
+    """Whether these heads get the kernel on this device."""
     return (
-        card.capability == 90
-        and triton.__version__.startswith("3.")
-        and not triton.knobs.runtime.interpret
-        and shape.num_kv_heads == 1
+        shape.num_kv_heads == 1
         and shape.head_dim == LATENT.value + ROPE.value
         and shape.v_head_dim == LATENT.value
         and shape.values_in_keys
         and shape.dtype in (torch.float16, torch.bfloat16)
         and shape.kv_dtype == shape.dtype
+        and choice.is_chosen(device)
     )
 
 
@@ -47,7 +41,7 @@ def supports(call: Call) -> bool:
     """Whether `run` can serve this call."""
     return (
         call.k_cache.shape[3] == LATENT.value + ROPE.value  # turns most calls away at once
-        and serves(runtime.hardware(call.q.device), arguments.head_shape(call))
+        and serves(call.q.device, arguments.head_shape(call))
         and call.query_starts is None
         and call.scale > 0
         and all(x is None for x in (call.window, call.soft_cap, call.k_scale, call.v_scale))
