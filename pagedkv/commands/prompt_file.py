@@ -7,9 +7,11 @@ import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pagedkv.engine.json_keys import RivalKeysError, without_rival_keys
 from pagedkv.errors import InvalidArgumentError
 
 _JSONL_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_TABLE_SUFFIXES = (".csv", ".tsv")
 _ENCODINGS = {  # UTF-32's little-endian mark begins with UTF-16's, so it comes first
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -74,6 +76,12 @@ def _decode(data: bytes, name: str) -> str:
 def _guess_format(path: str, text: str) -> str:
     suffix = Path(path).suffix.lower()
     is_json = suffix in _JSONL_SUFFIXES or (suffix != ".txt" and _looks_like_json(text))
+    if suffix in _TABLE_SUFFIXES and not is_json:
+        print(
+            f"pagedkv: warning: {path} is not read as a table: each whole line is a prompt, the "
+            "header too. Convert it to JSONL, or confirm with --input-format text",
+            file=sys.stderr,
+        )
     return "jsonl" if is_json else "text"
 
 
@@ -88,7 +96,10 @@ def _looks_like_json(text: str) -> bool:
 
 def _parse(text: str, name: str, first_line: int, expected: str) -> Any:
     try:
-        return json.loads(text)
+        return json.loads(text, object_pairs_hook=without_rival_keys)
+    except RivalKeysError as error:
+        place = name if "\n" in text.strip() else f"{name}, line {first_line}"
+        raise InvalidArgumentError(f"{place}: {error}") from None
     except json.JSONDecodeError as error:
         place = f"{name}, line {first_line + error.lineno - 1}, column {error.colno}"
         reason = error.msg.removesuffix(" at")

@@ -34,6 +34,14 @@ def test_the_format_follows_the_flag_then_the_name_then_the_first_line(tmp_path,
     assert read_records("-", None) == [("standard input, line 1", {"prompt": "a"})]
 
 
+@pytest.mark.parametrize("name", ["a.csv", "a.TSV"])
+def test_a_table_is_text_with_a_warning(tmp_path, capsys, name):
+    assert read(tmp_path, name, b"id,prompt\n1,a", "text") == ["id,prompt", "1,a"]
+    assert capsys.readouterr().err == ""
+    assert read(tmp_path, name, b"id,prompt\n1,a") == ["id,prompt", "1,a"]
+    assert f"{name} is not read as a table" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("name", ["a.json", "a"])
 @pytest.mark.parametrize("indent", [None, 2])
 def test_a_json_document_holds_the_prompts(tmp_path, name, indent):
@@ -56,6 +64,8 @@ def test_text_may_start_with_a_bracket(tmp_path, text):
         ("a.jsonl", b'"a"\n\n{"prompt": }', "line 3, column 12"),
         ("a.jsonl", b'"a"\n["b"]', "line 2: a prompt must be"),
         ("a.json", b'["a", 1]', "entry 1: a prompt must be"),
+        ("a.jsonl", b'"a"\n{"prompt": "b", "prompt": "c"}', "line 2: .*'prompt' twice"),
+        ("a.json", b'[\n{"n": 1, "n": 2}]', "a.json: .*'n' twice"),
         ("a.json", b"[]", "no prompts"),
         ("a", b'[\r  "a"\r  "b"\r]', "line 3, column 3: .*one JSON array"),
         ("a.jsonl", b"[" * 100_000, "line 1"),

@@ -17,9 +17,13 @@ WEIGHTS_INDEX = "model.safetensors.index.json"
 TOKENIZER = "tokenizer.json"
 TEKKEN = "tekken.json"
 SENTENCEPIECE = "tokenizer.model"
-BPE_FILES = ("vocab.json", "merges.txt")
+BPE_VOCABULARY = "vocab.json"
+MERGES = "merges.txt"
+BPE_FILES = (BPE_VOCABULARY, MERGES)
 VOCABULARIES = (TOKENIZER, TEKKEN, SENTENCEPIECE, *BPE_FILES)
-TOKENIZER_SETTINGS = (TOKENIZER_CONFIG, "special_tokens_map.json", "added_tokens.json")
+SPECIAL_TOKENS = "special_tokens_map.json"
+ADDED_TOKENS = "added_tokens.json"
+TOKENIZER_SETTINGS = (TOKENIZER_CONFIG, SPECIAL_TOKENS, ADDED_TOKENS)
 CHAT_TEMPLATE = "chat_template.jinja"
 TEMPLATE_FOLDER = "additional_chat_templates"
 SMALL_FILES = (
@@ -68,8 +72,9 @@ class Checkpoint:
             if self.has(name):
                 return [name]
         if self.has(SENTENCEPIECE):
-            return list(filter(self.has, (SENTENCEPIECE, *BPE_FILES)))
-        return list(BPE_FILES) if self.has(BPE_FILES[0]) else []
+            names = BPE_FILES if self.has(BPE_VOCABULARY) else ()
+            return [SENTENCEPIECE, *filter(self.has, names)]
+        return list(BPE_FILES) if self.has(BPE_VOCABULARY) else []
 
     def named_templates(self) -> list[str]:
         folder = self.folder / TEMPLATE_FOLDER

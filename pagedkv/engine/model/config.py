@@ -11,10 +11,11 @@ import torch
 
 from pagedkv.engine.model.checkpoint import WEIGHTS, WEIGHTS_INDEX
 from pagedkv.engine.model.rotary import Rotary, read_rotary
-from pagedkv.engine.model.settings import Settings
+from pagedkv.engine.model.settings import Settings, warn
 from pagedkv.errors import CheckpointError
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+DTYPE_NAMES = DTYPES | {"float": torch.float32, "half": torch.float16}
 
 
 class Architecture(NamedTuple):
@@ -80,7 +81,6 @@ def read_config(given: Settings) -> DecoderConfig:
         raise CheckpointError(f"{config.source}: head_dim must be even, but is {head_dim}")
     num_layers = config.count("num_hidden_layers")
     attention_bias = kind in ("llama", "qwen3") and config.flag("attention_bias")
-    stored_dtype = config.get("dtype", config.get("torch_dtype"))
     return DecoderConfig(
         vocab_size=config.count("vocab_size"),
         hidden_size=hidden_size,
@@ -97,9 +97,17 @@ def read_config(given: Settings) -> DecoderConfig:
         output_bias=attention_bias,
         mlp_bias=kind == "llama" and config.flag("mlp_bias"),
         tied_embeddings=config.flag("tie_word_embeddings"),
-        dtype=DTYPES.get(str(stored_dtype), torch.bfloat16),
+        dtype=_stored_dtype(config),
         eos_token_ids=config.token_ids("eos_token_id"),
     )
+
+
+def _stored_dtype(config: Settings) -> torch.dtype:
+    key = "torch_dtype" if config.get("dtype") is None else "dtype"
+    name = str(config.get(key, "auto")).removeprefix("torch.")
+    if name not in (*DTYPE_NAMES, "auto"):
+        warn(f"{config.source}: {key} is {name!r}, not {', '.join(DTYPES)}; it counts as bfloat16")
+    return DTYPE_NAMES.get(name, torch.bfloat16)
 
 
 def _refuse_unsupported(config: Settings) -> None:

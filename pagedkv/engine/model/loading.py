@@ -8,7 +8,7 @@ import torch
 
 from pagedkv.engine.model import toy
 from pagedkv.engine.model.checkpoint import GENERATION_CONFIG, Checkpoint
-from pagedkv.engine.model.config import DTYPES, DecoderConfig, read_config
+from pagedkv.engine.model.config import DTYPE_NAMES, DTYPES, DecoderConfig, read_config
 from pagedkv.engine.model.decoder import Decoder
 from pagedkv.engine.model.protocols import Model
 from pagedkv.engine.model.tokenizer import read_tokenizer, resolve_tokenizer
@@ -17,7 +17,6 @@ from pagedkv.engine.options import is_integer, resolve_device
 from pagedkv.errors import InvalidArgumentError
 
 LOAD_FORMATS = ("auto", "safetensors", "dummy")
-DTYPE_NAMES = DTYPES | {"float": torch.float32, "half": torch.float16}
 MODEL_SIZES = ("num_layers", "num_heads", "num_kv_heads", "head_dim", "vocab_size", "max_model_len")
 
 

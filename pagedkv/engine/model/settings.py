@@ -7,6 +7,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from pagedkv.engine.json_keys import without_rival_keys
 from pagedkv.errors import CheckpointError
 
 MAX_COUNT = 2**31 - 1
@@ -25,7 +26,7 @@ class Settings:
     def read(cls, path: Path) -> "Settings":
         content = read_file(path)
         try:
-            values = json.loads(content, object_pairs_hook=_without_rival_keys)
+            values = json.loads(content, object_pairs_hook=without_rival_keys)
         except (ValueError, RecursionError) as error:
             raise CheckpointError(f"{path} is not valid JSON: {error}") from error
         return cls(values, str(path))
@@ -74,6 +75,16 @@ def read_file(path: Path) -> bytes:
         raise unreadable(path, error) from error
 
 
+def read_text(path: Path) -> str:
+    """Without a byte-order mark, and with every line ending as a newline."""
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise unreadable(path, error) from error
+    except UnicodeDecodeError as error:
+        raise CheckpointError(f"{path} is not UTF-8 text: {error}") from error
+
+
 def unreadable(path: Path, error: OSError) -> CheckpointError:
     link = f" (it is a link to {path.readlink()})" if os.path.islink(path) else ""
     return CheckpointError(f"cannot read {path}: {error.strerror or error}{link}")
@@ -82,13 +93,3 @@ def unreadable(path: Path, error: OSError) -> CheckpointError:
 def warn(message: str) -> None:
     """Say that a checkpoint loads, but perhaps not as its owner meant."""
     warnings.warn(message, RuntimeWarning, stacklevel=2)
-
-
-def _without_rival_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """A key that was pasted in above its old line would otherwise lose to it in silence."""
-    values = dict(pairs)
-    if len(values) < len(pairs):
-        for key, value in pairs:
-            if value is not values[key] and value != values[key]:
-                raise ValueError(f"it has the key {key!r} twice, with different values")
-    return values

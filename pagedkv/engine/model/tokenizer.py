@@ -3,15 +3,20 @@
 import inspect
 import json
 import os
+import re
 import tempfile
 from pathlib import Path
 from typing import Any
 
 from pagedkv.engine.model import toy
 from pagedkv.engine.model.checkpoint import (
+    ADDED_TOKENS,
+    BPE_VOCABULARY,
     CHAT_TEMPLATE,
     CONFIG,
+    MERGES,
     SENTENCEPIECE,
+    SPECIAL_TOKENS,
     TEKKEN,
     TOKENIZER,
     TOKENIZER_CONFIG,
@@ -20,7 +25,8 @@ from pagedkv.engine.model.checkpoint import (
     Checkpoint,
     describe,
 )
-from pagedkv.engine.model.settings import Settings, read_file, warn
+from pagedkv.engine.model.merges import plain_merges
+from pagedkv.engine.model.settings import Settings, read_file, read_text, warn
 from pagedkv.errors import CheckpointError, InvalidArgumentError
 
 
@@ -54,14 +60,19 @@ def read_tokenizer(checkpoint: Checkpoint) -> Any:
     names = [*vocabulary, *filter(checkpoint.has, (*TOKENIZER_SETTINGS, CHAT_TEMPLATE, CONFIG))]
     names += checkpoint.named_templates()
     settings = checkpoint.optional_settings(TOKENIZER_CONFIG)
+    if not isinstance(settings.get("model_max_length", 0), int | float):
+        raise settings.wrong("model_max_length", "a number")
+    contents = {name: _plain_content(checkpoint.folder / name) for name in names}
     with tempfile.TemporaryDirectory() as copy:
-        for name in names:
+        for name, content in contents.items():
             target = Path(copy, name)
             target.parent.mkdir(exist_ok=True)
-            target.write_bytes(_plain_content(checkpoint.folder / name))
+            target.write_bytes(content)
         try:
             tokenizer = _load(Path(copy), settings)
         except Exception as error:  # tokenizers reports a damaged file as a bare Exception
+            if TOKENIZER in contents:
+                _check_alone(checkpoint.folder / TOKENIZER, contents[TOKENIZER])
             raise CheckpointError(
                 f"the tokenizer in {checkpoint.folder} cannot be loaded from {', '.join(names)}: "
                 f"{describe(error)}"
@@ -75,6 +86,10 @@ def read_tokenizer(checkpoint: Checkpoint) -> Any:
     tokenizer.backend_tokenizer.no_truncation()
     tokenizer.backend_tokenizer.no_padding()
     _check_agreement(tokenizer, settings, vocabulary[0])
+    if vocabulary[0] in (TOKENIZER, BPE_VOCABULARY):
+        defined = contents[vocabulary[0]] + contents.get(ADDED_TOKENS, b"")
+        defined += json.dumps(settings.get("added_tokens_decoder")).encode()
+        _warn_of_made_up_tokens(tokenizer, defined, checkpoint)
     return tokenizer
 
 
@@ -83,10 +98,23 @@ def _plain_content(path: Path) -> bytes:
         return json.dumps(Settings.read(path).values).encode()
     if path.name == SENTENCEPIECE:
         return read_file(path)
+    if path.name == MERGES:
+        return plain_merges(path, Settings.read(path.with_name(BPE_VOCABULARY)).values).encode()
+    template = read_text(path)
+    if not template.strip():
+        warn(f"the chat template {path} is empty, and hides any in {TOKENIZER_CONFIG}")
+    return template.encode()
+
+
+def _check_alone(path: Path, content: bytes) -> None:
+    """Blame tokenizer.json if it does not load by itself."""
+    from tokenizers import Tokenizer
+
     try:
-        return read_file(path).decode("utf-8-sig").encode()
-    except UnicodeDecodeError as error:
-        raise CheckpointError(f"{path} is not UTF-8 text: {error}") from error
+        Tokenizer.from_str(content.decode())
+    except Exception as error:
+        reason = re.sub(r" at line \d+ column \d+$", "", str(error))  # a place in the copy
+        raise CheckpointError(f"the tokenizer {path} is damaged: {reason}") from error
 
 
 def _load(folder: Path, settings: Settings) -> Any:
@@ -132,6 +160,17 @@ def _name_default_tokens(tokenizer: Any, settings: Settings) -> None:
             and tokenizer.backend_tokenizer.token_to_id(token) is not None
         ):
             tokenizer.add_special_tokens({name: token})
+
+
+def _warn_of_made_up_tokens(tokenizer: Any, defined: bytes, checkpoint: Checkpoint) -> None:
+    """transformers gives a misspelt special token a new id, which the model has never seen."""
+    for key in ("bos_token", "eos_token"):
+        token = getattr(tokenizer, key)
+        if token and json.dumps(token).encode() not in defined:
+            for name in (TOKENIZER_CONFIG, SPECIAL_TOKENS):
+                settings = checkpoint.optional_settings(name)
+                if json.dumps(token) in json.dumps(settings.get(key)):
+                    warn(f"{settings.source}: the {key} {token!r} is not in the vocabulary")
 
 
 def _check_agreement(tokenizer: Any, settings: Settings, vocabulary: str) -> None:

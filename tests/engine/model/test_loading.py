@@ -9,6 +9,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from pagedkv.engine.model import load_model, read_sampling_defaults
+from pagedkv.engine.model.config import read_config
+from pagedkv.engine.model.settings import Settings
 from pagedkv.errors import CheckpointError, InvalidArgumentError
 from tests.engine.model.dense import dense_logits
 
@@ -113,6 +115,17 @@ def test_auto_dtype(write_config, device):
     loaded = load_model(write_config(torch_dtype="float16"), device=device, load_format="dummy")
     expected = torch.float32 if device.type == "cpu" else torch.float16
     assert loaded.dtype == loaded.model.weights.embedding.dtype == expected
+
+
+@pytest.mark.parametrize("key", ["dtype", "torch_dtype"])
+def test_other_names_of_the_stored_dtype(write_config, key):
+    def stored(name):
+        return read_config(Settings.read(write_config(**{key: name}) / "config.json")).dtype
+
+    assert stored("half") == stored("torch.float16") == torch.float16
+    assert stored("float") == torch.float32
+    with pytest.warns(RuntimeWarning, match=f"config.json: {key} is 'fp16'"):
+        assert stored("fp16") == torch.bfloat16
 
 
 @pytest.mark.parametrize(

@@ -146,14 +146,71 @@ def test_an_overruled_setting_gets_a_warning(folder, backend, key, value):
         assert load(folder).tokenizer.encode(TEXT) == backend.encode(TEXT).ids
 
 
-def test_vocabulary_and_merges(folder):
+@pytest.mark.parametrize("key", ["bos_token", "eos_token"])
+@pytest.mark.parametrize("name", ["tokenizer_config.json", "special_tokens_map.json"])
+def test_a_misspelt_special_token_gets_a_warning(folder, name, key):
+    (folder / "special_tokens_map.json").unlink()
+    (folder / name).write_text(json.dumps({key: "</s> "}))
+    with pytest.warns(RuntimeWarning, match=f"{name}: the {key} '</s> ' is not in"):
+        load(folder)
+
+
+def test_a_length_given_as_text_is_refused(folder):
+    configure(folder, model_max_length="8192")
+    with pytest.raises(CheckpointError, match=r"tokenizer_config\.json: model_max_length"):
+        load(folder)
+
+
+def test_an_empty_template_gets_a_warning(folder):
+    (folder / "chat_template.jinja").write_text("")
+    with pytest.warns(RuntimeWarning, match=r"chat_template\.jinja is empty"):
+        load(folder)
+
+
+def test_a_damaged_tokenizer_json_is_named_alone(folder, backend):
+    (folder / "tokenizer.json").write_text(backend.to_str().replace('"id":257', '"id":"257"'))
+    with pytest.raises(CheckpointError, match=r'/tokenizer\.json is damaged: .*"257".*u32$'):
+        load(folder)
+
+
+@pytest.fixture
+def merges(folder):
+    """Where the merges.txt of a checkpoint without a tokenizer.json belongs."""
     (folder / "tokenizer.json").unlink()
     configure(folder, tokenizer_class="GPT2Tokenizer")
-    (folder / "vocab.json").write_text(json.dumps(VOCABULARY), encoding="utf-8-sig")
-    with pytest.raises(CheckpointError, match=r"merges\.txt"):
-        load(folder)
-    (folder / "merges.txt").write_text("#version: 0.2\nĊ Ċ\n", encoding="utf-8-sig", newline="\r\n")
-    assert load(folder).tokenizer.encode("\n\n") == [256]
+    vocabulary = VOCABULARY | {"##": 257, "</s>": 258}
+    (folder / "vocab.json").write_text(json.dumps(vocabulary), encoding="utf-8-sig")
+    return folder / "merges.txt"
+
+
+@pytest.mark.parametrize("header", ["#version: 0.2\n", ""])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r", " \n", "\n \t\n\n"])
+def test_vocabulary_and_merges(merges, header, line_end):
+    merges.write_bytes(f"{header}Ċ Ċ\n# #\n".replace("\n", line_end).encode("utf-8-sig"))
+    assert load(merges.parent).tokenizer.encode("##\n\n") == [257, 256]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (None, ": No such file"),
+        ("", " is empty"),
+        ("#version: 0.2\n", " is empty"),
+        ("Ċ Ċ\n#", ", line 2"),
+        ("Ċ Ċ\n\na b", ", line 3"),
+    ],
+)
+def test_damaged_merges_are_refused(merges, text, message):
+    if text is not None:
+        merges.write_text(text, encoding="utf-8")
+    with pytest.raises(CheckpointError, match=rf"merges\.txt{message}"):
+        load(merges.parent)
+
+
+def test_merges_that_are_cut_short_get_a_warning(merges):
+    merges.write_text("Ċ Ċ\n", encoding="utf-8")
+    with pytest.warns(RuntimeWarning, match=r"merges\.txt may be cut short.*'##'"):
+        load(merges.parent)
 
 
 @pytest.fixture
