@@ -4,8 +4,13 @@ Tracers such as `torch.compile` see the private, tensor-only custom ops below. A
 straight to the back end, since the dispatcher would cost as much host time as the launches.
 """
 
+from collections.abc import Callable
+from typing import Any, cast
+
 import torch
 from torch import Tensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.library import infer_schema
 
 from pagedkv.attention import backends, checks
 from pagedkv.attention.call import Call, Scale, Splitting, Workspace, Write
@@ -21,7 +26,7 @@ def attend(
         _run_attend(call, splitting, backend, validate)
         return
     num_splits, batch_invariant, max_seq_len, planned = splitting or Splitting()
-    _attend_op(
+    torch.ops.pagedkv._attend_to_view(
         [call.q, call.k_cache, call.v_cache],
         [call.block_tables, call.seq_lens, call.query_starts],
         [_as_tensor(call.k_scale, call.q), _as_tensor(call.v_scale, call.q)],
@@ -36,7 +41,7 @@ def write_kv(write: Write, backend: str | None, *, validate: bool) -> None:
     backend = backends.canonical_name(backend, k.device)
     if is_traced(k):
         scales = [_as_tensor(k_scale, k), _as_tensor(v_scale, k)]
-        _write_op(k, v, k_cache, v_cache, slots, scales, backend, validate)
+        torch.ops.pagedkv._write_views(k, v, k_cache, v_cache, slots, scales, backend, validate)
     else:
         _run_write(write, backend, validate)
 
@@ -93,8 +98,7 @@ def _empty_states(outs: Tensor, lses: Tensor, name: str) -> tuple[Tensor, Tensor
     return outs.new_empty(outs.shape[1:]), lses.new_empty(lses.shape[1:])
 
 
-@torch.library.custom_op("pagedkv::_attend", mutates_args=("out", "lse", "workspace"))
-def _attend_op(
+def _attend(
     qkv: list[Tensor], rows: list[Tensor | None], scales: list[Tensor | None],
     out: Tensor, lse: Tensor | None, workspace: list[Tensor],
     scale: float, causal: bool, query_offset: int | None, window: int | None,
@@ -113,6 +117,10 @@ def _attend_op(
     _run_attend(call, splitting, backend, validate)
 
 
+_ATTEND_WRITES = ("out", "lse", "workspace")
+_attend_op = torch.library.custom_op("pagedkv::_attend", _attend, mutates_args=_ATTEND_WRITES)
+
+
 @torch.library.custom_op("pagedkv::_write_kv", mutates_args=("k_cache", "v_cache"))
 def _write_op(
     k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor,
@@ -121,5 +129,73 @@ def _write_op(
     _run_write(Write(k, v, k_cache, v_cache, slots, scales[0], scales[1]), backend, validate)
 
 
+@torch.library.custom_op("pagedkv::_write_one", mutates_args=("cache",))
+def _write_one_op(
+    new: Tensor, cache: Tensor, slots: Tensor, scale: Tensor | None, backend: str, validate: bool
+) -> None:
+    """Back ends store V only if its cache is not K's."""
+    _run_write(Write(new, new, cache, cache, slots, scale, scale), backend, validate)
+
+
 _merge_op = torch.library.custom_op("pagedkv::_merge_states", _run_merge, mutates_args=())
 _merge_op.register_fake(_empty_states)
+
+
+# Inductor reads a storage offset that it has to compute as 0, and an op then writes to the wrong
+# place. It computes one to rebuild a view that was made in the graph, and to copy the second of two
+# written inputs that share a storage. The two ops below avoid both. Being composite, they run while
+# the graph is built, where a view can be told from an input, and are not in the result.
+
+
+def _has_computed_offset(tensor: Tensor) -> bool:
+    """Whether this is a view that was made in the graph, at a sum or product of sizes."""
+    if not isinstance(tensor, FunctionalTensor):
+        return False
+    base = tensor._inference_mode_base if torch.is_inference_mode_enabled() else tensor._base
+    offset = tensor.storage_offset()
+    return base is not None and isinstance(offset, torch.SymInt) and not offset.node.expr.is_Atom
+
+
+def _attend_to_view(qkv: Any, rows: Any, scales: Any, out: Tensor, *rest: Any) -> None:
+    """An output is small enough to copy."""
+    target = out.clone() if _has_computed_offset(out) else out
+    _attend_op(qkv, rows, scales, target, *rest)
+    if target is not out:
+        out.copy_(target)
+
+
+def _pin_offset(cache: Tensor) -> None:
+    """A cache is too large to copy, so its offset is compiled in."""
+    if _has_computed_offset(cache):
+        offset = cast(Any, cache.storage_offset()).node
+        # One by one, since a guard on a product would leave it symbolic.
+        for symbol in sorted(offset.expr.free_symbols, key=str):
+            offset.shape_env.evaluate_expr(symbol)
+
+
+def _write_views(
+    k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor,
+    scales: list[Tensor | None], backend: str, validate: bool,
+) -> None:  # fmt: skip
+    """Caches at different offsets may be parts of one tensor, so each gets an op of its own."""
+    _pin_offset(k_cache)
+    _pin_offset(v_cache)
+    gap = v_cache.storage_offset() - k_cache.storage_offset()
+    # An offset of 0 is compiled in with no guard. This one tells the layers that follow from the
+    # first, where K and V are interleaved in one tensor for all of them.
+    bool(abs(cast(int, gap)) < k_cache.stride(0))
+    if gap == 0:
+        _write_op(k, v, k_cache, v_cache, slots, scales, backend, validate)
+    else:
+        _write_one_op(k, k_cache, slots, scales[0], backend, validate)
+        _write_one_op(v, v_cache, slots, scales[1], backend, validate)
+
+
+def _define_composite(function: Callable[..., None], schema: str) -> None:
+    name = f"pagedkv::{function.__name__}"
+    torch.library.define(name, schema)
+    torch.library.impl(name, "CompositeImplicitAutograd", function)
+
+
+_define_composite(_attend_to_view, infer_schema(_attend, mutates_args=_ATTEND_WRITES))
+_define_composite(_write_views, infer_schema(_write_views, mutates_args=("k_cache", "v_cache")))

@@ -1,10 +1,13 @@
 """The operators under `torch.compile`, and the custom ops that it sees."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from pagedkv.attention import fmha, merge_states, paged_decode, paged_prefill, write_kv
+from pagedkv.attention import dispatch, fmha, merge_states, paged_decode, paged_prefill, write_kv
+from pagedkv.attention.flash_attn import flash_attn_with_kvcache
 from pagedkv.cache import KVCache
 from tests.attention.reference import make_batch, make_plan
 
@@ -79,3 +82,112 @@ def test_the_custom_ops_pass_opcheck(device):
     assert names >= {"_attend", "_merge_states", "_schedule", "_write_kv"}
     for target, args, kwargs in calls:
         torch.library.opcheck(target, args, kwargs)
+
+
+LAYOUTS = {
+    "halves": ((2, 4, 16, 3, 8), lambda kv: (kv[0], kv[1])),
+    "interleaved": ((4, 2, 16, 3, 8), lambda kv: (kv[:, 0], kv[:, 1])),
+    "head-major": ((2, 4, 3, 16, 8), lambda kv: (kv[0].transpose(1, 2), kv[1].transpose(1, 2))),
+}
+
+
+def write_then_decode(q, k_cache, v_cache, tables, seq_lens):
+    write_kv(q + 1, q * 2, k_cache, v_cache, tables[:, 0] * 16 + seq_lens - 1)
+    return paged_decode(q, k_cache, v_cache, tables, seq_lens)
+
+
+def drop_in(q, k_cache, v_cache, tables, seq_lens):
+    q = q[:, None]
+    return flash_attn_with_kvcache(
+        q, k_cache, v_cache, q + 1, q * 2, cache_seqlens=seq_lens, block_table=tables
+    )
+
+
+def two_rows(device):
+    tables = torch.tensor([[0, 1], [2, 3]], dtype=torch.int32, device=device)
+    return tables, torch.tensor([3, 5], dtype=torch.int32, device=device)
+
+
+def with_inductor(function):
+    torch.compiler.reset()
+    return torch.compile(function, fullgraph=True, dynamic=True, backend="inductor")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("step", [write_then_decode, drop_in])
+@pytest.mark.parametrize(
+    ("layout", "sliced"),
+    [
+        ("halves", "outside"),
+        ("halves", "inside"),
+        ("interleaved", "inside"),
+        ("head-major", "inside"),
+    ],
+)
+def test_inductor_writes_to_views_of_one_tensor(device, layout, sliced, step, mode):
+    shape, split = LAYOUTS[layout]
+    rows, q = two_rows(device), torch.randn(2, 3, 8, device=device)
+    eager = torch.randn(3, *shape, device=device)
+    traced = eager.clone()
+    whole = with_inductor(lambda q, kv, *rows: step(q, *split(kv), *rows))
+    parts = with_inductor(step)
+    with mode():
+        for layer in (1, 2, 0):
+            expected = step(q, *split(eager[layer]), *rows)
+            kv = traced[layer]
+            out = whole(q, kv, *rows) if sliced == "inside" else parts(q, *split(kv), *rows)
+            assert torch.equal(traced, eager)
+            torch.testing.assert_close(out, expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("one_tensor", [False, True])
+def test_inductor_neither_copies_a_layer_nor_compiles_for_each(device, one_tensor):
+    layers = torch.randn(12, 2, 4, 16, 3, 8, device=device)
+    values = (layers if one_tensor else layers.clone())[:, int(one_tensor)]
+    k, slots = torch.randn(5, 3, 8, device=device), torch.arange(5, device=device)
+    write = with_inductor(lambda k_cache, v_cache: write_kv(k, k, k_cache, v_cache, slots))
+    with mock.patch.object(dispatch, "_run_write", wraps=dispatch._run_write) as run:
+        for k_cache, v_cache in zip(layers[:, 0], values, strict=True):
+            write(k_cache, v_cache)
+            assert run.call_args.args[0].v_cache.data_ptr() == v_cache.data_ptr()
+            assert torch.equal(k_cache[0, :5], k)
+            assert torch.equal(v_cache[0, :5], k)
+
+
+@pytest.mark.slow
+def test_inductor_fills_a_view_of_an_output_for_any_batch_size(device):
+    def step(q, k_cache, v_cache, seq_lens, outs):
+        paged_decode(q, k_cache, v_cache, None, seq_lens, out=outs[1])
+
+    compiled = with_inductor(step)
+    for size in range(2, 14):
+        q, seq_lens = torch.randn(size, 3, 8, device=device), torch.full((size,), 5, device=device)
+        caches = [torch.randn(size, 16, 3, 8, device=device) for _ in "kv"]
+        eager, traced = (torch.ones(2, *q.shape, device=device) for _ in range(2))
+        step(q, *caches, seq_lens, eager)
+        compiled(q, *caches, seq_lens, traced)
+        torch.testing.assert_close(traced, eager)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("shape", "outside", "inside"),
+    [
+        ((2, 4, 3, 16, 8), torch.unbind, lambda cache: cache.transpose(1, 2)),
+        ((4, 2, 16, 3, 8), lambda kv: kv.unbind(1), lambda cache: cache),
+        ((4, 16, 3, 16), lambda kv: kv.chunk(2, -1), lambda cache: cache),
+    ],
+    ids=["head-major", "interleaved", "side by side"],
+)
+def test_inductor_follows_an_offset_that_comes_with_an_input(device, shape, outside, inside):
+    def write(k, k_cache, v_cache):
+        write_kv(k, k * 2, inside(k_cache), inside(v_cache), torch.arange(5, device=device))
+
+    k, eager = torch.randn(5, 3, 8, device=device), torch.randn(12, *shape, device=device)
+    traced, compiled = eager.clone(), with_inductor(write)
+    for layer in range(12):
+        write(k, *outside(eager[layer]))
+        compiled(k, *outside(traced[layer]))
+        assert torch.equal(traced, eager)
