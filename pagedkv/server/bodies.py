@@ -29,15 +29,22 @@ IGNORED = {
 
 # Unsupported features, with the values that turn them off. Clients send those unasked.
 TURNED_OFF: dict[str, list[Any]] = {
+    "annotations": [[]],
+    "bad_words": [[]],
     "best_of": [1],
+    "early_stopping": [False],
+    "echo": [False],
     "function_call": ["none", "auto"],
     "functions": [[]],
     "include_obfuscation": [False],
+    "length_penalty": [1],
     "modalities": [["text"]],
     "parallel_tool_calls": [False, True],
     "response_format": [{"type": "text"}],
+    "spaces_between_special_tokens": [False, True],  # we never put spaces there
     "store": [False],
     "suffix": [""],
+    "tool_calls": [[]],
     "tool_choice": ["none", "auto"],
     "tools": [[]],
     "use_beam_search": [False],
@@ -66,6 +73,8 @@ class Fields(pydantic.BaseModel):
             raise ValueError("must be a JSON object")
         if len(fields) > MAX_ENTRIES:
             raise ValueError(f"it has more than {MAX_ENTRIES:,} entries")
+        if "best_of" in fields and fields["best_of"] == fields.get("n"):  # none is to be left out
+            fields = fields | {"best_of": None}
         return {
             name: _check_size(name, value)
             for name, value in fields.items()
@@ -181,8 +190,12 @@ class ChatBody(Body):
     def params(self) -> SamplingParams:
         if self.top_logprobs and not self.logprobs:
             raise Refusal(400, "top_logprobs needs logprobs to be true", param="top_logprobs")
+        max_tokens = self.max_completion_tokens or self.max_tokens
+        if max_tokens is not None and max_tokens < 1:  # a conversation cannot be only scored
+            message = f"max_tokens must be at least 1, got {reprlib.repr(max_tokens)}"
+            raise Refusal(400, message, param="max_tokens")
         return self._params(
-            max_tokens=self.max_completion_tokens or self.max_tokens,
+            max_tokens=max_tokens,
             logprobs=self.top_logprobs if self.logprobs else None,
         )
 

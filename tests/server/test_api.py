@@ -217,6 +217,23 @@ def test_hints_are_ignored(live):
     assert hinted.choices == live.client.chat.completions.create(**request).choices
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"echo": False, "annotations": [], "tool_calls": []},
+        {"length_penalty": 1.0, "early_stopping": False, "bad_words": []},
+        {"spaces_between_special_tokens": True},
+        {"n": 2, "best_of": 2},
+    ],
+)
+def test_defaults_that_vllms_clients_send_change_nothing(live, fields):
+    request = {"model": "toy", "messages": HELLO, "max_tokens": 4, "seed": 0}
+    plain = live.client.chat.completions.create(**request, n=fields.get("n"))
+    assert (
+        live.client.chat.completions.create(**request, extra_body=fields).choices == plain.choices
+    )
+
+
 def test_fields_that_ask_for_nothing_are_accepted(live):
     unused = {"user": "u", "best_of": 1, "suffix": None, "tools": [], "anything": None}
     body = {"prompt": "a", "max_tokens": None, "ignore_eos": True, "stream_options": None}
@@ -317,6 +334,10 @@ CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "argument
         ({"messages": [{"role": 7, "content": "a"}]}, "'role'"),
         ({"messages": [*HELLO, CALL]}, "leaves out the 'tool_calls' of messages[1]"),
         ({"messages": [IMAGE]}, "'image_url' is not supported"),
+        ({"messages": HELLO, "echo": True}, "echo is not supported"),
+        ({"messages": HELLO, "bad_words": ["a"]}, "bad_words is not supported"),
+        ({"messages": HELLO, "n": 2, "best_of": 3}, "best_of is not supported"),
+        ({"messages": HELLO, "max_tokens": 0}, "max_tokens must be at least 1, got 0"),
         ({"messages": HELLO, "tools": [{"type": "function"}]}, "tools is not supported"),
         ({"messages": HELLO, "response_format": {"type": "json_object"}}, "response_format"),
         ({"messages": HELLO, "top_logprobs": 1}, "top_logprobs"),
