@@ -7,7 +7,9 @@ for each kernel. It needs a process of its own, since the interpreter replaces k
 """
 
 import importlib
+import itertools
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -67,10 +69,20 @@ def pretend(target, on_compiled):
     runtime.hardware.cache_clear()
 
 
+def assert_warps_meet_before_each_arrival(ptx):
+    """One thread frees a buffer for all its warps. Some releases add the barrier, and some do not."""
+    steps = re.findall(r"bar\.sync|bar\.warp\.sync|wgmma|ld\.shared|mbarrier\.arrive\.shared", ptx)
+    before = {a for a, b in itertools.pairwise(steps) if b.startswith("mbarrier") and a != b}
+    assert before, "no arrival was found"
+    assert before <= {"bar.sync", "bar.warp.sync"}, before
+
+
 def main(target, function):
     def report(kernel):
         limit = TARGETS[target][1][2]
         assert kernel.metadata.shared <= limit, f"{kernel.name} takes {kernel.metadata.shared} B"
+        if "warp_specialize" in kernel.asm["ttgir"]:
+            assert_warps_meet_before_each_arrival(kernel.asm["ptx"])
         print(kernel.name, kernel.metadata.shared)
 
     pretend(target, report)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 ROWS = 128  # pairs of a query and a head in one work item: 64 for each of two consumers
+_L2_BYTES = 16 << 20  # of K and V in use at once; a third of the cache
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,10 @@ class Config:
     def rescales_lazily(self) -> bool:
         """A narrow output is rescaled in less time than it takes to ask whether it must be."""
         return self.v_head_dim > 64
+
+    @property
+    def keys_in_l2(self) -> int:
+        return _L2_BYTES // (2 * (self.head_dim + self.v_head_dim))
 
     @property
     def packs(self) -> int:

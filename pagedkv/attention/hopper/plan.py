@@ -23,7 +23,6 @@ _RIVALS = tl.constexpr(128)  # rows that it compares them with at a time
 MIN_CUT_KEYS = tl.constexpr(2048)  # cutting a shorter row saves little more than merging costs
 MAX_PARTS = tl.constexpr(32)
 _MIN_PART_KEYS = tl.constexpr(256)
-_L2_BYTES = tl.constexpr(16 << 20)  # of K and V in use at once; a third of the cache
 
 
 class Work(NamedTuple):
@@ -216,8 +215,7 @@ def _order_in_row(
     Heads go in sections whose K and V fit L2 together, and within a section the last queries,
     which see the most keys, go first.
     """
-    KEYS_IN_L2: tl.constexpr = _L2_BYTES // (2 * (CONFIG.head_dim + CONFIG.v_head_dim))
-    kv_heads = tl.maximum(KEYS_IN_L2 // tl.maximum(num_keys, 1), 1)
+    kv_heads = tl.maximum(CONFIG.keys_in_l2 // tl.maximum(num_keys, 1), 1)
     section_packs = tl.minimum(kv_heads * (CONFIG.group // CONFIG.pack), CONFIG.packs)
     first_pack = index // (section_packs * num_tiles) * section_packs
     index -= first_pack * num_tiles
