@@ -37,6 +37,7 @@ def compiled_kernels(target, function):
     root = Path(__file__).parents[1]
     result = subprocess.run(command, env=env, cwd=root, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-4000:]
+    assert "nanobind: leaked" not in result.stderr
     return {line.split()[0] for line in result.stdout.splitlines()}
 
 
@@ -70,7 +71,7 @@ def pretend(target, on_compiled):
 
 
 def assert_warps_meet_before_each_arrival(ptx):
-    """One thread frees a buffer for all its warps. Some releases add the barrier, and some do not."""
+    """One thread frees a buffer for all its warps, and only some releases add the barrier."""
     steps = re.findall(r"bar\.sync|bar\.warp\.sync|wgmma|ld\.shared|mbarrier\.arrive\.shared", ptx)
     before = {a for a, b in itertools.pairwise(steps) if b.startswith("mbarrier") and a != b}
     assert before, "no arrival was found"

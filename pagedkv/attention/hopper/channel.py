@@ -11,8 +11,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from pagedkv.attention.hopper import releases
+from pagedkv.attention.hopper.compat import barrier
 from pagedkv.attention.hopper.plan import Work
-from pagedkv.attention.hopper.renamed import barrier
 
 _FIELDS = gl.constexpr(len(Work._fields))
 # These releases put a barrier before each arrival themselves, and a second one costs time.

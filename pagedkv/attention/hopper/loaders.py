@@ -15,6 +15,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from pagedkv.attention.hopper.channel import Channel, receive_work, reserve, send_work
+from pagedkv.attention.hopper.compat import reinterpret, tma_load
 from pagedkv.attention.hopper.plan import (
     RECORD,
     Work,
@@ -23,7 +24,6 @@ from pagedkv.attention.hopper.plan import (
     find_record,
     key_tiles,
 )
-from pagedkv.attention.hopper.renamed import reinterpret, tma_load
 
 
 class Stream(NamedTuple):

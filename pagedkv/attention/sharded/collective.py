@@ -55,4 +55,5 @@ class CollectiveExchange:
             self._queued_on = message.device
         else:
             work = self._gather(messages, message, group, async_op=True)
+            assert work is not None  # this rank is in the group
             work.wait(datetime.timedelta(seconds=self._timeout))

@@ -15,9 +15,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from pagedkv.attention.hopper.channel import Channel, reserve
+from pagedkv.attention.hopper.compat import reinterpret, tma_load
 from pagedkv.attention.hopper.mla.common import first_item
 from pagedkv.attention.hopper.mla.shapes import KEYS, LATENT, PIECE, ROPE, SLAB
-from pagedkv.attention.hopper.renamed import reinterpret, tma_load
 from pagedkv.attention.kernels.schedule import NONE, Item, load_item
 
 _TILE_BYTES = gl.constexpr(2 * KEYS * (LATENT + ROPE))

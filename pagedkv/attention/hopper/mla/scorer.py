@@ -11,9 +11,9 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from pagedkv.attention.hopper.channel import Channel, receive, reserve
+from pagedkv.attention.hopper.compat import async_load, barrier
 from pagedkv.attention.hopper.mla.common import Channels, Vectors, first_item, locate, own_heads
 from pagedkv.attention.hopper.mla.shapes import HEADS, KEYS, LATENT, PIECE, ROPE
-from pagedkv.attention.hopper.renamed import async_load, barrier
 from pagedkv.attention.kernels.schedule import NONE, Item, load_item
 from pagedkv.attention.kernels.softmax import LN_2, LOG2_E, LOWEST, MINUS_INF
 from pagedkv.attention.kernels.views import Results, View
