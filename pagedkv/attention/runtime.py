@@ -69,6 +69,7 @@ def launch(
     """
     if _recorder.compiles_only:
         grid = (0,)
+    constants.setdefault("enable_fp_fusion", True)  # off by default from Triton 3.10 on
     if constants.get("PDL"):
         constants["launch_pdl"] = True
     if device.type == "cuda" and device.index != torch.cuda.current_device():
@@ -84,8 +85,7 @@ def launch(
 def _run(kernel: Any, grid: tuple[int, ...], args: Any, constants: dict[str, Any]) -> Any:
     """Tiles are sized by an estimate of shared memory, which another compiler may exceed."""
     try:
-        # Fused multiply-adds are asked for, since Triton 3.10 no longer makes them by default.
-        return kernel[grid](*args, enable_fp_fusion=True, **constants)
+        return kernel[grid](*args, **constants)
     except Exception as error:
         from triton import OutOfResources  # this module must load without Triton
 

@@ -109,7 +109,7 @@ def decode_rule(
     The batch size steers only settings that need no new compilation.
     """
     exact = shape.dtype == torch.float32  # no tensor cores, so tiles cost registers
-    max_rows = 16 if exact or padded(shape.v_head_dim) > 256 else 64
+    max_rows = _max_decode_rows(card, shape)
     rows = padded(min(queries * shape.group_size, max_rows))
     room = card.shared_memory - _fixed_bytes(shape, rows)
     keys = 32 if exact else 128
@@ -119,9 +119,10 @@ def decode_rule(
     while keys > 16 and (2 + held) * keys * _resident_bytes(shape) > room:
         keys //= 2
     buffers = min(2, room // (keys * _resident_bytes(shape)) - held)
+    few_scores = shape.reuses_keys and rows == 32 and keys < 64  # too few to share among 8 warps
     chosen = DecodeTiles(
         keys,
-        warps=8 if rows * padded(shape.v_head_dim) >= 8192 else 4,
+        warps=8 if rows * padded(shape.v_head_dim) >= 8192 and not few_scores else 4,
         stages=_stages(card, buffers),
         max_rows=max_rows,
         min_keys=16 if shape.reuses_keys else 64,
@@ -134,10 +135,22 @@ def decode_rule(
     return _refine_for_hopper(chosen, shape, queries) if card.capability == 90 else chosen
 
 
+def _max_decode_rows(card: Hardware, shape: HeadShape) -> int:
+    """The accumulator must fit the registers, and the queries must leave room for keys."""
+    if shape.dtype == torch.float32:
+        return 16
+    if shape.v_head_dim <= 256:
+        return 64
+    roomy = shape.reuses_keys and shape.kv_dtype.itemsize == 2 and card.shared_memory > 160_000
+    return 32 if roomy else 16
+
+
 def _refine_for_hopper(chosen: DecodeTiles, shape: HeadShape, queries: int) -> DecodeTiles:
     """Programs start while others still run, and would crowd some SMs and leave others empty if
     more than `programs_per_sm` fitted one. So each of these fills an SM's memory or registers."""
     pairs = queries * shape.group_size
+    if pairs > chosen.max_rows == 32:  # MLA bound by arithmetic: Hopper's product takes 64 rows
+        return chosen._replace(max_rows=64, keys=64, warps=8, stages=3)
     if min(pairs, chosen.max_rows) > 16 or shape.dtype == torch.float32:
         return chosen
     if shape.kv_dtype.itemsize == 1:
@@ -146,19 +159,19 @@ def _refine_for_hopper(chosen: DecodeTiles, shape: HeadShape, queries: int) -> D
         return chosen._replace(stages=7, programs_per_sm=2)
     if shape.bytes_per_key <= 512:
         return chosen._replace(transposed=True)  # Hopper's own product, with one more buffer
-    if shape.reuses_keys and pairs > 32:  # bound by arithmetic; Hopper's product takes 64 rows
-        return chosen._replace(max_rows=64, keys=64, warps=8, stages=3)
     return chosen._replace(warps=8)
 
 
 def prefill_rule(card: Hardware, shape: HeadShape) -> PrefillTiles:
-    """On Hopper, two or three small programs to an SM: one multiplies while another does not."""
+    """The largest tile, except where another has measured faster."""
     chosen = largest_tile(card, shape)
-    if card.capability == 90 and chosen.rows == 128 and shape.kv_dtype.itemsize == 2:
-        if shape.bytes_per_key <= 256:
-            return chosen._replace(warps=4)
-        if shape.bytes_per_key <= 512:
-            return chosen._replace(rows=64, warps=4)
+    if card.capability != 90 or shape.kv_dtype.itemsize != 2:
+        return chosen
+    if shape.bytes_per_key <= 512 and chosen.rows == 128:
+        # Several programs to an SM, so that one multiplies while another takes its softmax
+        return chosen._replace(rows=128 if shape.bytes_per_key <= 256 else 64, warps=4)
+    if shape.bytes_per_key <= 1024 and padded(shape.v_head_dim) == 256:
+        return PrefillTiles(128, 64, warps=8, stages=3)
     return chosen
 
 

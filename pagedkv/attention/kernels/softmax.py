@@ -33,11 +33,6 @@ LN_2 = tl.constexpr(math.log(2))
 MINUS_INF = tl.constexpr(-math.inf)
 LOWEST = tl.constexpr(-1e38)  # a finite running maximum, so that a masked tile never makes NaN
 
-# The accumulator that four warps can hold. Where eight share a larger one, the compiler has both
-# halves compute all the scores if it sees them flow into another product. So there the code hides
-# that behind a branch, or an addition.
-_ONE_WARPGROUP = tl.constexpr(64 * 256)
-
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Layout:
@@ -58,6 +53,9 @@ class Layout:
     transposed: tl.constexpr
     dot_bits: tl.constexpr  # 0 multiplies in the dtype of q; 16 and 32 in that kind of float
     paired: tl.constexpr  # V is fp8, and is read by `load_pairs`
+    # Where two warpgroups share the columns of a wide output, the compiler has each compute all
+    # the scores if it sees them flow into another product. A branch or an addition hides that.
+    hides_chain: tl.constexpr
 
 
 class Scaling(NamedTuple):
@@ -172,7 +170,7 @@ def attend(
 
         k_distance = distance(source.k, blocks, offsets, head)
         scores, k = score_keys(queries, source.k, k_distance, valid, soft_cap, L)
-        if MASKED and L.rows * L.v_tile > _ONE_WARPGROUP:
+        if MASKED and L.hides_chain:
             if _is_edge(queries, source, start + tile * keys_per_tile, visible_end, L):
                 scores = _mask(scores, queries, source, keys, head, visible_end, L)
         elif MASKED:
@@ -218,7 +216,7 @@ def score_keys(
     scores = _scores(queries.main, k, None, L)
     if L.rest > 0:
         k_rest = load_heads(cache, heads, valid, L.main, L.rest, L.head_dim)
-        if L.rows * L.v_tile > _ONE_WARPGROUP:
+        if L.hides_chain:
             scores = tl.fma(_scores(queries.rest, k_rest.to(k.dtype), None, L), 1.0, scores)
         else:
             scores = _scores(queries.rest, k_rest.to(k.dtype), scores, L)

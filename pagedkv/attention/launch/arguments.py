@@ -125,5 +125,6 @@ def _layout(
         *tile,
         dot_bits,
         paired,
+        tile[0] >= 64 and shape.v_head_dim > 256,
     )
     return Layout(*map(tl.constexpr, fields))
