@@ -332,6 +332,7 @@ CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "argument
         ({"messages": ["hello"]}, "messages[0]"),
         ({"messages": [{"role": "user"}]}, "'content' of messages[0]"),
         ({"messages": [{"role": 7, "content": "a"}]}, "'role'"),
+        ({"messages": [{"role": "usr", "content": "a"}]}, "'usr'"),
         ({"messages": [*HELLO, CALL]}, "leaves out the 'tool_calls' of messages[1]"),
         ({"messages": [IMAGE]}, "'image_url' is not supported"),
         ({"messages": HELLO, "echo": True}, "echo is not supported"),

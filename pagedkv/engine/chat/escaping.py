@@ -21,7 +21,7 @@ from pagedkv.engine.chat.messages import Message
 from pagedkv.engine.prompts import check_encodable
 from pagedkv.errors import InvalidArgumentError
 
-_TRUSTED_ROLES = ("system", "assistant")
+_TRUSTED_ROLES = ("system", "developer", "assistant")
 _BARS = re.compile("<[|\uff5c].+[|\uff5c]>")  # a template may build these from a role's name
 
 
@@ -108,6 +108,9 @@ class Escaper:
                 piece if token is None else masks.hide(piece) for piece, token in pieces
             )
         return self._mask_end(value, masks)
+
+    def controls_in(self, text: str) -> list[str]:
+        return [token.content for _, token in self._finders[-1].split(text) if token is not None]
 
     def encode(self, rendered: str, masks: Masks) -> list[int]:
         """The ids of a text with masks. They differ from the tokenizer's only where those are."""

@@ -53,8 +53,6 @@ def _read_message(given: Any, name: str) -> Message:
     if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
         raise InvalidArgumentError(f"{name} must be a dict with a 'role' as text")
     message = {key: value for key, value in given.items() if not _is_empty(value)}
-    if message["role"] == "developer":  # OpenAI's newer name for it
-        message["role"] = "system"
     try:
         content = join_text_parts(given.get("content"))
     except InvalidArgumentError as error:

@@ -7,7 +7,8 @@ from typing import Any
 from pagedkv.engine.chat.calls import suit_calls
 from pagedkv.engine.chat.escaping import Escaper, Masks
 from pagedkv.engine.chat.messages import Message, read_messages
-from pagedkv.engine.chat.omissions import Render, find_omissions
+from pagedkv.engine.chat.omissions import find_omissions
+from pagedkv.engine.chat.roles import Roles
 from pagedkv.engine.chat.template import read_template, template_options
 from pagedkv.engine.prompts import PromptReader
 from pagedkv.engine.text.detokenizer import BeforeMessage
@@ -64,12 +65,17 @@ class ChatReader:
         self, messages: list[Message], options: dict[str, Any], *, is_callers_template: bool
     ) -> tuple[str, list[int]]:
         masks, escaper = Masks(), self._escaper(options["chat_template"])
+        render = functools.partial(self._render, options=options)
+        roles = Roles(options["chat_template"])
+        messages = suit_calls(render, roles.suit(messages))
+        if complaint := roles.complaint(render, messages):
+            _report(*complaint, is_callers_template)
         if not self._allow_special_tokens:
             messages = [escaper.mask_message(message, masks) for message in messages]
             if "documents" in options:
                 options["documents"] = escaper.mask(options["documents"], masks)
-        messages = suit_calls(functools.partial(self._render, options=options), messages)
-        rendered = self._render(messages, options)
+            roles.refuse_forgery(render, messages, escaper.controls_in)
+        rendered = render(messages)
         if not rendered:
             raise InvalidArgumentError("the chat template leaves out all of the messages")
         text = masks.restore(rendered)
@@ -78,7 +84,8 @@ class ChatReader:
             token_ids = escaper.encode(rendered, masks)
         else:  # a template writes BOS itself where the model wants one
             token_ids = self._prompts.encode(text, add_special_tokens=False)
-        _report_omissions(self._render, messages, options, rendered, is_callers_template)
+        for what, is_essential in find_omissions(self._render, messages, options, rendered):
+            _report(f"the chat template leaves out {what}", is_essential, is_callers_template)
         return text, token_ids
 
     def _render(self, messages: list[Message], options: dict[str, Any]) -> str:
@@ -90,18 +97,10 @@ class ChatReader:
             ) from error
 
 
-def _report_omissions(
-    render: Render,
-    messages: list[Message],
-    options: dict[str, Any],
-    text: str,
-    is_callers_template: bool,
-) -> None:
-    """A caller who brings a template may well mean it to leave things out, and is only warned."""
-    for omission in find_omissions(render, messages, options, text):
-        complaint = f"the chat template leaves out {omission.what}"
-        if omission.is_essential and not is_callers_template:
-            raise InvalidArgumentError(complaint)
-        if len(_warned) > MAX_REMEMBERED_WARNINGS:
-            _warned.clear()
-        warnings.warn_explicit(complaint, UserWarning, __file__, 0, __name__, _warned)
+def _report(complaint: str, is_serious: bool, is_callers_template: bool) -> None:
+    """A caller who brings a template may well mean what it does, and is only warned."""
+    if is_serious and not is_callers_template:
+        raise InvalidArgumentError(complaint)
+    if len(_warned) > MAX_REMEMBERED_WARNINGS:
+        _warned.clear()
+    warnings.warn_explicit(complaint, UserWarning, __file__, 0, __name__, _warned)
