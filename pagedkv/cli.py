@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from pagedkv import __version__
+from pagedkv.commands.stop_signals import Stopped
 from pagedkv.errors import PagedKVError
 
 __all__ = ["main"]
@@ -33,6 +34,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("\npagedkv: interrupted", file=sys.stderr)
         return EXIT_INTERRUPTED
+    except Stopped as stopped:
+        print(f"pagedkv: {stopped}", file=sys.stderr)
+        return stopped.exit_status
     except BrokenPipeError:
         # The reader has left, as `head` does. Python would complain when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -77,9 +77,10 @@ def run(arguments: argparse.Namespace) -> int:
     records = _records(arguments)
     params = [_sampling_params(record, defaults) for record in records]
     path = _output_path(arguments)
+    signals = StopSignals(may_block=not is_regular(path))
 
     with contextlib.ExitStack() as stack:
-        with _noting_untouched(path):
+        with _noting_untouched(path, signals):
             from pagedkv.engine.llm_engine import LLMEngine
 
             engine = LLMEngine(arguments.model, **engine_options(arguments))
@@ -95,13 +96,8 @@ def run(arguments: argparse.Namespace) -> int:
             print(f'pagedkv: no prompt or --input; continuing "{DEFAULT_PROMPT}"', file=sys.stderr)
         streams_to_terminal = arguments.output in (None, "-") and sys.stdout.isatty()
         shows_progress = len(records) > 1 and not streams_to_terminal and not arguments.quiet
-        signals = StopSignals(may_block=not is_regular(path))
-        try:
-            with _open_writer(arguments.output, path, records, params, signals) as writer:
-                summary = _generate(engine, writer, signals, len(records), shows_progress)
-        except Stopped as stopped:
-            print(f"pagedkv: {stopped}", file=sys.stderr)
-            return stopped.exit_status
+        with _open_writer(arguments.output, path, records, params, signals) as writer:
+            summary = _generate(engine, writer, signals, len(records), shows_progress)
     if not arguments.quiet:
         print(summary, file=sys.stderr)
     return 0
@@ -184,13 +180,16 @@ def _output_path(arguments: argparse.Namespace) -> Path | None:
 
 
 @contextlib.contextmanager
-def _noting_untouched(path: Path | None) -> Iterator[None]:
+def _noting_untouched(path: Path | None, signals: StopSignals) -> Iterator[None]:
     """An earlier run's results must not pass for this one's."""
-    try:
+    if path is None:
         yield
-    except KeyboardInterrupt:
-        if path is not None:
-            print(f"pagedkv: nothing was written to {path}", file=sys.stderr)
+        return
+    try:
+        with signals.held(), signals.allowed():
+            yield
+    except (KeyboardInterrupt, Stopped):
+        print(f"pagedkv: nothing was written to {path}", file=sys.stderr)
         raise
 
 

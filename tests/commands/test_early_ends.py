@@ -171,12 +171,10 @@ def test_the_second_file_may_not_be_the_input(capsys):
     assert BACKUP.read_text() == "a"
 
 
-def test_ctrl_c_before_the_first_step_says_that_the_file_is_old(monkeypatch, capsys):
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_before_the_first_step_says_that_the_file_is_old(monkeypatch, capsys, number):
     OUT.write_text("old")
-    monkeypatch.setattr(LLMEngine, "add_request", interrupt)
-    assert main(COMMAND) == 130
+    monkeypatch.setattr(LLMEngine, "add_request", lambda *_: send(number))
+    assert main(COMMAND) == 128 + number
     assert OUT.read_text() == "old"
     assert "nothing was written to out.jsonl" in capsys.readouterr().err
