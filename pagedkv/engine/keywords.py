@@ -25,7 +25,9 @@ ENGINE: Harmless = {
     # Logs, metrics and names.
     **_each(
         """disable_log_stats disable_log_requests enable_log_requests aggregate_engine_logging
-        use_tqdm_on_load served_model_name jit_monitor_verbose kv_cache_metrics_sample""",
+        use_tqdm_on_load served_model_name jit_monitor_verbose kv_cache_metrics_sample
+        cudagraph_metrics enable_mfu_metrics enable_logging_iteration_details max_log_len
+        show_hidden_metrics_for_version""",
         ANY,
     ),
     # Tuning of vLLM's own machinery, which changes no result.
@@ -35,7 +37,9 @@ ENGINE: Harmless = {
         cudagraph_capture_sizes max_cudagraph_capture_size optimization_level performance_mode
         disable_cascade_attn disable_hybrid_kv_cache_manager prefix_caching_hash_algo
         max_parallel_loading_workers safetensors_load_strategy enable_flashinfer_autotune
-        renderer_num_workers max_num_partial_prefills max_long_partial_prefills""",
+        renderer_num_workers max_num_partial_prefills max_long_partial_prefills
+        max_context_len_to_capture tokenizer_pool_size tokenizer_pool_type scheduler_delay_factor
+        multi_step_stream_outputs distributed_timeout_seconds""",
         ANY,
     ),
     # Permissions, and settings of features that are refused where they are asked for.
@@ -45,7 +49,9 @@ ENGINE: Harmless = {
         language_model_only skip_mm_profiling mm_processor_cache_gb disable_mm_preprocessor_cache
         allowed_local_media_path allowed_media_domains guided_decoding_backend
         structured_outputs_config kv_offloading_backend offload_backend offload_num_in_group
-        offload_prefetch_step master_addr master_port data_parallel_backend""",
+        offload_prefetch_step master_addr master_port data_parallel_backend
+        mamba_cache_dtype mamba_ssm_cache_dtype mamba_cache_mode mm_processor_cache_type
+        mm_encoder_tp_mode interleave_mm_strings logits_processor_pattern""",
         ANY,
     ),
     **_each(
@@ -62,7 +68,8 @@ ENGINE: Harmless = {
         """skip_tokenizer_init enable_lora enable_prompt_adapter enable_prompt_embeds
         enable_mm_embeds enable_sleep_mode enable_expert_parallel enable_eplb enable_dbo
         enable_return_routed_experts disable_sliding_window calculate_kv_scales worker_use_ray
-        kv_sharing_fast_prefill kv_cache_metrics numa_bind use_fp64_gumbel""",
+        kv_sharing_fast_prefill kv_cache_metrics numa_bind use_fp64_gumbel engine_use_ray
+        enable_reasoning""",
         False,
     ),
     **_each(
@@ -76,7 +83,7 @@ ENGINE: Harmless = {
         num_speculative_tokens spec_method spec_model spec_tokens pooler_config
         override_pooler_config profiler_config kv_transfer_config kv_events_config
         weight_transfer_config reasoning_config scheduler_cls otlp_traces_endpoint device_ids
-        ignore_patterns io_processor_plugin max_num_scheduled_tokens"""
+        ignore_patterns io_processor_plugin max_num_scheduled_tokens collect_detailed_traces"""
     ),
     **_each("reasoning_parser worker_extension_cls", ""),
     **_each("tokenizer_mode config_format", "auto", "hf"),

@@ -35,7 +35,7 @@ from pagedkv.engine.sampling.params import (
     ending_token_ids,
     only_scores,
 )
-from pagedkv.engine.text.detokenizer import Vocabulary
+from pagedkv.engine.text.vocabulary import Vocabulary
 from pagedkv.errors import (
     CheckpointError,
     ContextLengthError,

@@ -27,7 +27,13 @@ CPU_MAX_NUM_SEQS = 64
 
 KV_CACHE_DTYPES = ("auto", "fp8", "fp8_e4m3")
 GENERATION_CONFIGS = (None, "auto", "vllm")
+LOAD_FORMATS = ("auto", "safetensors", "dummy")
 
+_CHOICES: keywords.Harmless = {
+    "kv_cache_dtype": KV_CACHE_DTYPES,
+    "load_format": LOAD_FORMATS,
+    "generation_config": GENERATION_CONFIGS,
+}
 _ALIASES = {"num_gpu_blocks_override": "num_blocks"}
 _INTEGER_RANGES = {
     "block_size": (1, 2**16),
@@ -73,10 +79,10 @@ class EngineOptions:
     @classmethod
     def parse(cls, given: dict[str, Any]) -> "EngineOptions":
         """Check a caller's keyword arguments, in which `None` always means the default."""
-        known = [field.name for field in dataclasses.fields(cls)]
-        revision = given.get("revision") if given.get("tokenizer") is None else None
-        harmless = {**keywords.ENGINE, "tokenizer_revision": (revision or "main",)}
-        given = keywords.take_known("engine option", given, [*known, *_ALIASES], harmless)
+        # A choice that we lack is refused in the same error as an option that we lack.
+        lacked = [name for name, ours in _CHOICES.items() if given.get(name) not in (None, *ours)]
+        known = [field.name for field in dataclasses.fields(cls) if field.name not in lacked]
+        given = keywords.take_known("engine option", given, [*known, *_ALIASES], _harmless(given))
         if is_integer(given.get("max_model_len")) and given["max_model_len"] == -1:
             del given["max_model_len"]  # vLLM's "as long as fits"
         for alias, name in _ALIASES.items():
@@ -128,6 +134,20 @@ class EngineOptions:
 
     def kv_dtype(self, model_dtype: torch.dtype) -> torch.dtype:
         return model_dtype if self.kv_cache_dtype == "auto" else torch.float8_e4m3fn
+
+
+def _harmless(given: dict[str, Any]) -> keywords.Harmless:
+    """vLLM's options and values that ask for what we do anyway, beside the others in `given`."""
+    revision = given.get("revision") if given.get("tokenizer") is None else None
+    dtype = str(given.get("dtype")).removeprefix("torch.")
+    own_dtype = [dtype] if dtype in ("float16", "bfloat16", "float32") else []
+    return {
+        **keywords.ENGINE,
+        **_CHOICES,
+        "kv_cache_dtype": (*KV_CACHE_DTYPES, *own_dtype),
+        "load_format": (*LOAD_FORMATS, "hf"),
+        "tokenizer_revision": (revision or "main",),
+    }
 
 
 @dataclasses.dataclass(frozen=True)

@@ -43,7 +43,10 @@ ASKING_NOTHING = json.loads("""{
 
     "swap_space": 0, "enable_chunked_prefill": true, "disable_log_stats": true, "task": "generate",
     "pipeline_parallel_size": 1, "enable_lora": false, "max_lora_rank": 64, "download_dir": null,
-    "distributed_executor_backend": "mp", "generation_config": "vllm", "model_impl": "auto"
+    "distributed_executor_backend": "mp", "generation_config": "vllm", "model_impl": "auto",
+    "load_format": "hf", "cudagraph_metrics": true, "collect_detailed_traces": null,
+    "tokenizer_pool_size": 0, "max_context_len_to_capture": 8192, "engine_use_ray": false,
+    "max_log_len": 100, "mamba_ssm_cache_dtype": "auto", "enable_reasoning": false
 }""")
 
 
@@ -71,6 +74,7 @@ def test_arguments_that_ask_for_nothing_change_nothing(llm):
 
 def test_one_error_lists_all_that_is_unsupported_or_misspelt(llm):
     engine = {"tensor_parallel_size": 2, "hf_overrides": {"a": None}, "hf_token": "secret"}
+    engine |= {"load_format": "gguf", "kv_cache_dtype": "fp8_e5m2", "generation_config": "a/b"}
     for call, faults, harmless in [
         (make, engine | {"enable_chunked_prefill": False, "swap_spase": None}, "enable_lora"),
         (SamplingParams, {"best_of": 2, "allowed_token_ids": [], "temprature": 1}, "bad_words"),
@@ -94,6 +98,14 @@ def test_values_that_name_what_we_do_anyway_are_accepted():
     for options in ({}, {"revision": "v1"}, {"revision": "v2", "tokenizer": "another"}):
         with pytest.raises(InvalidArgumentError, match="tokenizer_revision"):
             parse({"tokenizer_revision": "v2"} | options)
+
+
+def test_the_cache_may_be_given_the_models_own_dtype():
+    options = EngineOptions.parse({"dtype": "bfloat16", "kv_cache_dtype": "bfloat16"})
+    assert options == EngineOptions(dtype="bfloat16")
+    for dtype in ("auto", "float16"):
+        with pytest.raises(InvalidArgumentError, match="kv_cache_dtype"):
+            EngineOptions.parse({"dtype": dtype, "kv_cache_dtype": "bfloat16"})
 
 
 def test_no_option_of_ours_is_listed_as_ignored():

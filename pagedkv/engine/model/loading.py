@@ -13,10 +13,9 @@ from pagedkv.engine.model.decoder import Decoder
 from pagedkv.engine.model.protocols import Model
 from pagedkv.engine.model.tokenizer import read_tokenizer, resolve_tokenizer
 from pagedkv.engine.model.weights import random_weights, read_weights
-from pagedkv.engine.options import is_integer, resolve_device
+from pagedkv.engine.options import LOAD_FORMATS, is_integer, resolve_device
 from pagedkv.errors import InvalidArgumentError
 
-LOAD_FORMATS = ("auto", "safetensors", "dummy")
 MODEL_SIZES = ("num_layers", "num_heads", "num_kv_heads", "head_dim", "vocab_size", "max_model_len")
 
 
