@@ -240,6 +240,11 @@ def test_what_is_no_template_is_refused(llm, tmp_path):
             rendered(llm, turns(("user", "Hi")), chat_template=template)
 
 
+def test_a_missing_tokenizer_is_not_blamed_on_the_template():
+    with pytest.raises(InvalidArgumentError, match="need a tokenizer"):
+        read(None, turns(("user", "a")))
+
+
 def test_a_template_can_be_chosen_by_its_name():
     tokenizer = make_tokenizer(template={"default": TURNS, "bare": "{{ messages[0].content }}"})
     assert read(tokenizer, turns(("user", "a")), chat_template="bare")["prompt"] == "a"

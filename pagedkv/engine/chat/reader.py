@@ -54,7 +54,11 @@ class ChatReader:
         return read_template(given, self._tokenizer.chat_template)
 
     def _models_template(self, options: dict[str, Any]) -> str:
-        if self._tokenizer is None or not self._tokenizer.chat_template:
+        if self._tokenizer is None:
+            raise InvalidArgumentError(
+                "messages need a tokenizer with a chat template, and this model has no tokenizer"
+            )
+        if not self._tokenizer.chat_template:
             raise InvalidArgumentError("messages need a chat template, and this model has none")
         try:
             return self._tokenizer.get_chat_template(tools=options.get("tools"))

@@ -44,7 +44,7 @@ def read_template(given: Any, named_templates: Any) -> str:
         raise InvalidArgumentError(f"chat_template must be text or a path, not {kind_of(given)}")
     if isinstance(named_templates, Mapping) and given in named_templates:
         return named_templates[given]
-    if _is_template(given):
+    if is_template(given):
         return str(given)
     path = Path(os.path.expanduser(given))
     if not os.path.isfile(path):
@@ -57,10 +57,10 @@ def read_template(given: Any, named_templates: Any) -> str:
             source = settings.get("chat_template", "") if isinstance(settings, dict) else ""
     except (OSError, ValueError) as error:
         raise InvalidArgumentError(f"chat_template: {path} cannot be read: {error}") from None
-    if not _is_template(source):
+    if not is_template(source):
         raise InvalidArgumentError(f"chat_template: {path} holds no Jinja template")
     return source
 
 
-def _is_template(source: object) -> bool:
+def is_template(source: object) -> bool:
     return isinstance(source, str) and ("{{" in source or "{%" in source)

@@ -14,6 +14,7 @@ GENERATION_CONFIG = "generation_config.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
+ADAPTER_CONFIG = "adapter_config.json"
 TOKENIZER = "tokenizer.json"
 TEKKEN = "tekken.json"
 SENTENCEPIECE = "tokenizer.model"
@@ -91,6 +92,8 @@ class Checkpoint:
         index = self._index() if self.has(WEIGHTS_INDEX) and not self.has(WEIGHTS) else {}
         shards = sorted(set(index.values()))
         self._fetch_weights(shards)
+        if self.has(ADAPTER_CONFIG):
+            warn(f"{self.folder / ADAPTER_CONFIG} is ignored: merge the adapter into the weights")
         if self.has(WEIGHTS):
             if self.has(WEIGHTS_INDEX) and (self.folder / WEIGHTS).exists() and not self.commit:
                 warn(f"{self.folder / WEIGHTS_INDEX} is ignored, since {WEIGHTS} is beside it")

@@ -5,6 +5,7 @@ suggest, use `rope_scaling` and the top level. Where they disagree we choose as 
 with a warning. But we keep a base that only `rope_parameters` gives, which transformers drops.
 """
 
+import difflib
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -15,11 +16,13 @@ TYPE = "rope_type"
 THETA = "rope_theta"
 ORIGINAL = "original_max_position_embeddings"
 _PARTIAL = "partial_rotary_factor"
+_TOP_LEVEL = ("rope_scaling", "rope_parameters", THETA)
 _COMMON = (TYPE, "type", THETA, _PARTIAL)
 
 
 def gather_rope_keys(config: Settings, keys_of_type: Mapping[str, Collection[str]]) -> Settings:
     """One block, with a checked type and base. `keys_of_type` has what else each type reads."""
+    _warn_of_misspellings(config)
     scaling, parameters = _block(config, "rope_scaling"), _block(config, "rope_parameters")
     block = scaling if scaling.values else parameters
     places = [block, config, parameters]
@@ -43,6 +46,13 @@ def gather_rope_keys(config: Settings, keys_of_type: Mapping[str, Collection[str
         stated = [key for key, value in parameters.values.items() if value != "default"]
         _warn_if_overruled(parameters, stated, chosen)
     return Settings(chosen, block.source)
+
+
+def _warn_of_misspellings(config: Settings) -> None:
+    for key in _given(config):
+        close = difflib.get_close_matches(key.lower(), _TOP_LEVEL, n=1, cutoff=0.9)
+        if close and key not in close:
+            warn(f"{config.source}: {key} is ignored; did you mean {close[0]}?")
 
 
 def _block(config: Settings, name: str) -> Settings:

@@ -8,15 +8,14 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from pagedkv.engine.chat.template import is_template
 from pagedkv.engine.model import toy
 from pagedkv.engine.model.checkpoint import (
-    ADDED_TOKENS,
     BPE_VOCABULARY,
     CHAT_TEMPLATE,
     CONFIG,
     MERGES,
     SENTENCEPIECE,
-    SPECIAL_TOKENS,
     TEKKEN,
     TOKENIZER,
     TOKENIZER_CONFIG,
@@ -27,6 +26,7 @@ from pagedkv.engine.model.checkpoint import (
 )
 from pagedkv.engine.model.merges import plain_merges
 from pagedkv.engine.model.settings import Settings, read_file, read_text, warn
+from pagedkv.engine.model.tokenizer_edits import check_edits
 from pagedkv.errors import CheckpointError, InvalidArgumentError
 
 
@@ -85,24 +85,25 @@ def read_tokenizer(checkpoint: Checkpoint) -> Any:
     # Training leaves these in tokenizer.json, but a prompt is neither cut nor padded.
     tokenizer.backend_tokenizer.no_truncation()
     tokenizer.backend_tokenizer.no_padding()
-    _check_agreement(tokenizer, settings, vocabulary[0])
-    if vocabulary[0] in (TOKENIZER, BPE_VOCABULARY):
-        defined = contents[vocabulary[0]] + contents.get(ADDED_TOKENS, b"")
-        defined += json.dumps(settings.get("added_tokens_decoder")).encode()
-        _warn_of_made_up_tokens(tokenizer, defined, checkpoint)
+    check_edits(tokenizer, checkpoint, vocabulary[0], contents)
     return tokenizer
 
 
 def _plain_content(path: Path) -> bytes:
     if path.suffix == ".json":
-        return json.dumps(Settings.read(path).values).encode()
+        settings = Settings.read(path)
+        if path.name == BPE_VOCABULARY:  # tokenizers skips an entry that is not a number
+            for token in settings.values:
+                settings.count(token, least=0)
+        return json.dumps(settings.values).encode()
     if path.name == SENTENCEPIECE:
         return read_file(path)
     if path.name == MERGES:
         return plain_merges(path, Settings.read(path.with_name(BPE_VOCABULARY)).values).encode()
     template = read_text(path)
-    if not template.strip():
-        warn(f"the chat template {path} is empty, and hides any in {TOKENIZER_CONFIG}")
+    if not template.strip() or (path.name == CHAT_TEMPLATE and not is_template(template)):
+        fault = "holds no Jinja" if template.strip() else "is empty"
+        warn(f"the chat template {path} {fault}, and hides any in {TOKENIZER_CONFIG}")
     return template.encode()
 
 
@@ -160,35 +161,3 @@ def _name_default_tokens(tokenizer: Any, settings: Settings) -> None:
             and tokenizer.backend_tokenizer.token_to_id(token) is not None
         ):
             tokenizer.add_special_tokens({name: token})
-
-
-def _warn_of_made_up_tokens(tokenizer: Any, defined: bytes, checkpoint: Checkpoint) -> None:
-    """transformers gives a misspelt special token a new id, which the model has never seen."""
-    for key in ("bos_token", "eos_token"):
-        token = getattr(tokenizer, key)
-        if token and json.dumps(token).encode() not in defined:
-            for name in (TOKENIZER_CONFIG, SPECIAL_TOKENS):
-                settings = checkpoint.optional_settings(name)
-                if json.dumps(token) in json.dumps(settings.get(key)):
-                    warn(f"{settings.source}: the {key} {token!r} is not in the vocabulary")
-
-
-def _check_agreement(tokenizer: Any, settings: Settings, vocabulary: str) -> None:
-    """Find edits of tokenizer_config.json that the vocabulary's own file overrules."""
-    backend = tokenizer.backend_tokenizer
-    added = settings.section("added_tokens_decoder")
-    for token_id in added.values:
-        token = added.section(token_id).get("content", "")
-        if backend.token_to_id(token) != int(token_id):
-            raise CheckpointError(
-                f"{added.source} gives {token!r} the id {token_id}, but {vocabulary} does not"
-            )
-    around_a_word = backend.encode("a")
-    is_added = around_a_word.special_tokens_mask or [0]
-    for key, happens in (("add_bos_token", is_added[0]), ("add_eos_token", is_added[-1])):
-        token = getattr(tokenizer, key.removeprefix("add_"))
-        if token is not None and settings.flag(key, bool(happens)) != happens:
-            warn(
-                f"{settings.source}: {key} is ignored, since {vocabulary} decides and "
-                f"{'adds' if happens else 'does not add'} {token!r}"
-            )

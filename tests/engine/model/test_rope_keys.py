@@ -72,6 +72,8 @@ def test_a_key_is_found_wherever_it_stands(written, meant):
         ),
         ({"rope_parameters": PLAIN | {"factor": 4.0}}, PLAIN, "'default' does not read factor"),
         ({"rope_scaling": YARN | {"attn_factor": 0.9}}, YARN, "'yarn' does not read attn_factor"),
+        ({"rope_parameters": PLAIN, "rope_scalling": YARN}, PLAIN, "rope_scalling.*rope_scaling"),
+        ({"rope_parameters": PLAIN, "ROPE_THETA": 5}, PLAIN, "ROPE_THETA.*rope_theta"),
     ],
 )
 def test_a_key_without_effect_gets_a_warning(written, meant, ignored):

@@ -167,6 +167,28 @@ def test_an_empty_template_gets_a_warning(folder):
         load(folder)
 
 
+def test_a_file_that_is_no_template_gets_a_warning(folder):
+    (folder / "chat_template.jinja").write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.warns(RuntimeWarning, match=r"chat_template\.jinja holds no Jinja"):
+        load(folder)
+
+
+def test_a_template_that_its_own_file_overrules_gets_a_warning(folder):
+    configure(folder, chat_template=TEMPLATE + "\n")
+    load(folder)
+    configure(folder, chat_template="Edited: " + TEMPLATE)
+    with pytest.warns(RuntimeWarning, match=r"tokenizer_config\.json: chat_template is ignored"):
+        assert load(folder).tokenizer.chat_template == TEMPLATE
+
+
+def test_an_added_token_that_gets_another_id_gets_a_warning(folder):
+    (folder / "added_tokens.json").write_text('{"<think>": 260}')
+    assert load(folder).tokenizer.encode("<think>") == [257, 260]
+    (folder / "added_tokens.json").write_text('{"<think>": 290}')
+    with pytest.warns(RuntimeWarning, match=r"added_tokens\.json gives '<think>' the id 290.*260"):
+        load(folder)
+
+
 def test_a_damaged_tokenizer_json_is_named_alone(folder, backend):
     (folder / "tokenizer.json").write_text(backend.to_str().replace('"id":257', '"id":"257"'))
     with pytest.raises(CheckpointError, match=r'/tokenizer\.json is damaged: .*"257".*u32$'):
@@ -204,6 +226,14 @@ def test_damaged_merges_are_refused(merges, text, message):
     if text is not None:
         merges.write_text(text, encoding="utf-8")
     with pytest.raises(CheckpointError, match=rf"merges\.txt{message}"):
+        load(merges.parent)
+
+
+@pytest.mark.parametrize("token_id", [None, "258", True])
+def test_a_vocabularys_id_that_is_no_integer_is_refused(merges, token_id):
+    merges.write_text("Ċ Ċ\n", encoding="utf-8")
+    merges.with_name("vocab.json").write_text(json.dumps(VOCABULARY | {"</s>": token_id}))
+    with pytest.raises(CheckpointError, match=r"vocab\.json: </s> must be an integer"):
         load(merges.parent)
 
 

@@ -63,6 +63,13 @@ def test_a_whole_file_beside_shards_wins_with_a_warning(shard, save_checkpoint):
         assert torch.equal(loaded_weights(folder).final_norm.weight, expected)
 
 
+def test_an_adapter_beside_the_weights_gets_a_warning(shard):
+    folder = shard({NORM: "a.safetensors"})
+    (folder / "adapter_config.json").write_text("{}")
+    with pytest.warns(RuntimeWarning, match=r"adapter_config\.json is ignored"):
+        loaded_weights(folder)
+
+
 @pytest.mark.parametrize("name", [WHOLE, INDEX, "b.safetensors"])
 def test_a_broken_link_is_not_absent(shard, name):
     folder = shard({NORM: "a.safetensors"})
