@@ -30,17 +30,18 @@ def attention(q, k, v, *, causal=True, query_offset=None, scale=None, window=Non
     return torch.einsum("qhk,khd->qhd", scores.softmax(-1).nan_to_num(0), v), scores.logsumexp(-1)
 
 
-def assert_close(result, expected, dtype=None):
+def assert_close(result, expected, dtype=None, *, noise=0.0):
     """Compare (out, lse) pairs. NaN never passes; zero vectors and -inf must match exactly.
 
     The output of a long row is small, so a bound on its elements alone would let lost keys pass.
+    `noise` is the relative error of a vector that an estimator adds to that of rounding.
     """
     (out, lse), (exact, exact_lse) = result, expected
     dtype = dtype or out.dtype
     out, exact = out.double(), exact.double()
     torch.testing.assert_close(out, exact, atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype])
     errors = ((out - exact).norm(dim=-1) / exact.norm(dim=-1)).nan_to_num(0, math.inf)
-    assert (errors <= VECTOR_TOLERANCE[dtype]).all(), f"a vector is off by {errors.max():.3g}"
+    assert (errors <= VECTOR_TOLERANCE[dtype] + noise).all(), f"a vector is off by {errors.max():.3g}"
     assert_lse_close(lse, exact_lse, dtype)
 
 

@@ -30,7 +30,8 @@ def test_torch_nears_exact_attention_at_the_largest_budget(device, half, method,
     seq_lens, shape, options = CASES[case]
     batch = make_batch(device, seq_lens, **{"dtype": half} | shape)
     result = sample(batch, method, "torch", 2**16, return_lse=True, **options)
-    assert_close(result, batch.expected(**options), half)
+    # Each key's weight is off by up to one sample.
+    assert_close(result, batch.expected(**options), half, noise=max(seq_lens) / 2**16 / 2)
 
 
 @pytest.mark.parametrize("case", CASES)
