@@ -22,6 +22,7 @@ def examples():
     for path in sorted((ROOT / "examples").glob("*.py")):
         source = path.read_text(encoding="utf-8")
         marks = [pytest.mark.hub] if any(word in source for word in NEED_THE_HUB) else []
+        marks += [pytest.mark.slow] if path.name == "own_model_gpt2.py" else []
         yield pytest.param(path, id=path.name, marks=marks)
 
 

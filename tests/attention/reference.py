@@ -41,7 +41,9 @@ def assert_close(result, expected, dtype=None, *, noise=0.0):
     out, exact = out.double(), exact.double()
     torch.testing.assert_close(out, exact, atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype])
     errors = ((out - exact).norm(dim=-1) / exact.norm(dim=-1)).nan_to_num(0, math.inf)
-    assert (errors <= VECTOR_TOLERANCE[dtype] + noise).all(), f"a vector is off by {errors.max():.3g}"
+    assert (errors <= VECTOR_TOLERANCE[dtype] + noise).all(), (
+        f"a vector is off by {errors.max():.3g}"
+    )
     assert_lse_close(lse, exact_lse, dtype)
 
 

@@ -7,6 +7,13 @@ import triton.language as tl
 
 MAX_PACK = tl.constexpr(4)
 
+# PTX that sorts four fp8 values into the even two and the odd two, and widens one pair to fp16
+_WIDEN = (
+    "{ .reg .b32 sorted; .reg .b16 even, odd; prmt.b32 sorted, $1, 0, 0x3120;"
+    "mov.b32 {even, odd}, sorted; cvt.rn.f16x2.e4m3x2 $0, %s; }"
+)
+_WIDEN_EVEN, _WIDEN_ODD = tl.constexpr(_WIDEN % "even"), tl.constexpr(_WIDEN % "odd")
+
 
 class View(NamedTuple):
     """A tensor [outer, token, head, dim] and its strides. `outer` is a block or a batch row."""
@@ -125,16 +132,13 @@ def load_pairs(
     """
     words = tl.multiple_of(heads.to(tl.pointer_type(tl.uint16), bitcast=True), 16)
     pairs = load_heads(View(words, 0, 0, 0, 1), words, valid, 0, SIZE // 2, HEAD_DIM // 2)
-    return tl.inline_asm_elementwise(
-        "{ .reg .b32 sorted; .reg .b16 even, odd;"
-        "prmt.b32 sorted, $2, 0, 0x3120; mov.b32 {even, odd}, sorted;"
-        "cvt.rn.f16x2.e4m3x2 $0, even; cvt.rn.f16x2.e4m3x2 $1, odd; }",
-        "=r,=r,r",
-        [pairs],
-        dtype=(tl.float16, tl.float16),
-        is_pure=True,
-        pack=2,
-    )
+    # Given one instruction with two results, Triton 3.8 sends one of them through shared memory.
+    return _widen(pairs, _WIDEN_EVEN), _widen(pairs, _WIDEN_ODD)
+
+
+@triton.jit
+def _widen(pairs: tl.tensor, ASM: tl.constexpr) -> tl.tensor:
+    return tl.inline_asm_elementwise(ASM, "=r,r", [pairs], tl.float16, is_pure=True, pack=2)
 
 
 @triton.jit
