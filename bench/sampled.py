@@ -14,10 +14,10 @@ import torch
 import triton
 from torch import Tensor
 
-from pagedkv.attention import sampled_decode, timing
-from pagedkv.attention.tuning import calls
-from pagedkv.attention.tuning.cases import Case
-from pagedkv.attention.tuning.inputs import TOLERANCE, Inputs
+from pagedkv.attention import sampled_decode
+from pagedkv.tuning import calls, timing
+from pagedkv.tuning.cases import Case
+from pagedkv.tuning.inputs import TOLERANCE, Inputs
 
 FORMAT = 1
 RESULTS = Path(__file__).parent / "results"

@@ -20,8 +20,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from bench.engine.perplexity import LENGTH, MODEL, TOPICS
-from pagedkv.attention.sampled.settings import Sampling
-from pagedkv.attention.sampled.twin import sampled_softmax
+from pagedkv.attention.backends.torch_sampled import sampled_softmax
+from pagedkv.attention.call import Sampling
 from pagedkv.engine.layers import Rope, rope_and_write_kv
 from pagedkv.engine.model import load_model
 

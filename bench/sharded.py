@@ -12,10 +12,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from pagedkv.attention import ShardedDecoder, backends, paged_decode, timing
-from pagedkv.attention.tuning.calls import Attend, make_plan
-from pagedkv.attention.tuning.cases import Case
-from pagedkv.attention.tuning.inputs import TOLERANCE, Inputs
+from pagedkv.attention import ShardedDecoder, backends, paged_decode
+from pagedkv.tuning import timing
+from pagedkv.tuning.calls import Attend, make_plan
+from pagedkv.tuning.cases import Case
+from pagedkv.tuning.inputs import TOLERANCE, Inputs
 
 ROUNDS = 31  # a small difference between two long calls needs many
 CASES = [

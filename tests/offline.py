@@ -47,7 +47,7 @@ def pretend(target, on_compiled):
     from triton.backends.compiler import GPUTarget
     from triton.runtime.jit import KernelInterface
 
-    from pagedkv.attention import runtime
+    from pagedkv.gpu import runtime
 
     gpu, card = TARGETS[target]
 

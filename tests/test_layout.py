@@ -1,32 +1,10 @@
-"""Which part may import which, and what each part can do without."""
+"""What each part can do without. import-linter holds which may import which."""
 
-import ast
 import subprocess
 import sys
-from importlib.util import resolve_name
 from pathlib import Path
 
-import pytest
-
 ROOT = Path(__file__).parent.parent
-MAY_IMPORT = {
-    "cache": set(),
-    "attention": set(),
-    "scheduler": {"cache"},
-    "engine": {"cache", "attention", "scheduler"},
-    "server": {"engine"},
-}
-
-
-def imported_names(path):
-    """The full name of everything that a file imports, inside functions too."""
-    package = ".".join(path.relative_to(ROOT).parent.parts)
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            module = resolve_name("." * node.level + (node.module or ""), package)
-            yield from (f"{module}.{alias.name}" for alias in node.names)
 
 
 def run_without(modules, program):
@@ -36,18 +14,6 @@ def run_without(modules, program):
         [sys.executable, "-c", block + program], cwd=ROOT, capture_output=True, text=True
     )
     assert result.returncode == 0, result.stderr
-
-
-@pytest.mark.parametrize("part", MAY_IMPORT)
-def test_a_part_imports_only_the_parts_below_it(part):
-    forbidden = {*MAY_IMPORT, "cli"} - MAY_IMPORT[part] - {part}
-    faults = [
-        f"{path.relative_to(ROOT)} imports {name}"
-        for path in (ROOT / "pagedkv" / part).rglob("*.py")
-        for name in imported_names(path)
-        if name.startswith("pagedkv.") and name.split(".")[1] in forbidden
-    ]
-    assert faults == []
 
 
 def test_the_allocator_the_tables_and_the_scheduler_need_no_library():

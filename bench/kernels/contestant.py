@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from pagedkv.attention.tuning.cases import Case
-from pagedkv.attention.tuning.inputs import TOLERANCE, Inputs
+from pagedkv.tuning.cases import Case
+from pagedkv.tuning.inputs import TOLERANCE, Inputs
 
 # From one copy of the K and V caches to [tokens, heads, dim], in any shape with that order, or in
 # consecutive parts. None from a call that computes no attention, such as a plan's update.

@@ -7,7 +7,7 @@ from torch import Tensor
 from bench.kernels.contestant import Attend
 from pagedkv.attention import paged_decode, write_kv
 from pagedkv.attention.flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
-from pagedkv.attention.tuning.inputs import Inputs
+from pagedkv.tuning.inputs import Inputs
 
 
 def decode(inputs: Inputs) -> Attend:

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 import pagedkv
-from pagedkv.attention import timing
+from pagedkv.tuning import timing
 
 READ_BYTES = 2**31
 MATRIX_SIZE = 8192

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 
 from bench.kernels.contestant import Contestant, UnsupportedError
-from pagedkv.attention import timing
-from pagedkv.attention.tuning.cases import Case
-from pagedkv.attention.tuning.inputs import Inputs
+from pagedkv.tuning import timing
+from pagedkv.tuning.cases import Case
+from pagedkv.tuning.inputs import Inputs
 
 ROUNDS = 8
 GRAPH_US = 2500  # a graph lasts about this long at least, so that its launch weighs little

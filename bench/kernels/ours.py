@@ -6,15 +6,15 @@ from torch import Tensor
 
 from bench.kernels.contestant import Attend
 from pagedkv import attention
-from pagedkv.attention.hopper import choice
-from pagedkv.attention.tuning import calls
-from pagedkv.attention.tuning.calls import make_plan
-from pagedkv.attention.tuning.inputs import Inputs
+from pagedkv.attention.backends import hopper_choice
+from pagedkv.tuning import calls
+from pagedkv.tuning.calls import make_plan
+from pagedkv.tuning.inputs import Inputs
 
 
 def portable(inputs: Inputs) -> Attend:
     """Prefill or planned decode as any other card would run it."""
-    as_portable = choice.forced(hopper=False)  # used as a decorator, which can be entered again
+    as_portable = hopper_choice.forced(hopper=False)  # as a decorator, it can be entered again
     bind = calls.prefill if inputs.case.query_lens else calls.decode
     return as_portable(as_portable(bind)(inputs))
 

@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from bench.kernels.contestant import Attend, UnsupportedError, require
 from bench.kernels.ours import dense_queries
-from pagedkv.attention.tuning.inputs import Inputs
+from pagedkv.tuning.inputs import Inputs
 
 FA3_MIN_UNSPLIT_ROWS = 64  # fewer leave most of the card idle, and only prolong the benchmark
 FLASHINFER_WORKSPACE_BYTES = 512 * 2**20

@@ -11,8 +11,8 @@ import torch
 
 from bench.kernels.contestant import Contestant, UnsupportedError
 from bench.kernels.suites import Suite
-from pagedkv.attention.tuning.cases import Case
-from pagedkv.attention.tuning.inputs import Inputs
+from pagedkv.tuning.cases import Case
+from pagedkv.tuning.inputs import Inputs
 
 Job = list[tuple[Case, Contestant]]
 

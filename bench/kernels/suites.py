@@ -9,8 +9,8 @@ import torch
 
 from bench.kernels import dropin, ours, peers
 from bench.kernels.contestant import Contestant
-from pagedkv.attention.tuning import calls
-from pagedkv.attention.tuning.cases import Case
+from pagedkv.tuning import calls
+from pagedkv.tuning.cases import Case
 
 
 @dataclass(frozen=True)

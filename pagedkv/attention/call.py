@@ -1,5 +1,6 @@
 """A checked attention call, as the public operators hand it to a back end."""
 
+import math
 from typing import NamedTuple
 
 from torch import Tensor
@@ -59,6 +60,12 @@ class Call(NamedTuple):
         """How far past its own position a query sees; None if to the last key."""
         return 0 if self.causal else self.lookahead
 
+    def see_no_keys(self) -> None:
+        """Give every query the result of attending to nothing."""
+        self.out.zero_()
+        if self.lse is not None:
+            self.lse.fill_(-math.inf)
+
 
 class Stacks(NamedTuple):
     """The device buffers that say which rows attend to which shared keys together."""
@@ -112,6 +119,16 @@ class Splitting(NamedTuple):
     planned: Workspace | None = None  # holds this batch's schedule already
 
 
+class Sampling(NamedTuple):
+    """The checked arguments that a sampled call has beyond those of a decode `Call`."""
+
+    method: str
+    num_samples: int
+    seeds: Tensor  # [batch]
+    layer: int
+    min_length: int  # the output of a row that sees fewer keys is left as it is
+
+
 class Write(NamedTuple):
     """A checked call of `write_kv`."""
 
@@ -122,6 +139,24 @@ class Write(NamedTuple):
     slots: Tensor
     k_scale: Scale
     v_scale: Scale
+
+
+class Rotary(NamedTuple):
+    """How new queries and keys are rotated."""
+
+    cos: Tensor  # [positions, rotary_dim / 2], contiguous
+    sin: Tensor
+    interleaved: bool  # whether pairs are neighbours, or lie rotary_dim / 2 apart
+    query_step: int  # with no mask it is 0: all queries take the first new key's position
+
+
+class Pages(NamedTuple):
+    """Packed keys and values, copied into a paged cache."""
+
+    k_cache: Tensor
+    v_cache: Tensor
+    block_tables: Tensor
+    seq_lens: Tensor
 
 
 def values_in_keys(k_cache: Tensor, v_cache: Tensor) -> bool:

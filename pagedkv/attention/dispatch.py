@@ -13,26 +13,33 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.library import infer_schema
 
 from pagedkv.attention import backends, checks
-from pagedkv.attention.call import Call, Scale, Splitting, Workspace, Write
+from pagedkv.attention.call import Call, Sampling, Scale, Splitting, Workspace, Write
 from pagedkv.attention.validation import validate_call, validate_slots
 
 
 def attend(
-    call: Call, backend: str | None, *, validate: bool, splitting: Splitting | None = None
+    call: Call,
+    backend: str | None,
+    *,
+    validate: bool,
+    splitting: Splitting | None = None,
+    sampling: Sampling | None = None,
 ) -> None:
-    """Fill `call.out` and `call.lse`. A decode call comes with its `splitting`."""
+    """Fill `call.out` and `call.lse`. A decode call comes with its `splitting` or `sampling`."""
     backend = backends.canonical_name(backend, call.q.device)
     if not is_traced(call.q):
-        _run_attend(call, splitting, backend, validate)
+        _run_attend(call, sampling or splitting, backend, validate)
         return
     num_splits, batch_invariant, max_seq_len, planned = splitting or Splitting()
+    method, num_samples, seeds, layer, min_length = sampling or (None, 0, None, 0, 0)
     torch.ops.pagedkv._attend_to_view(
         [call.q, call.k_cache, call.v_cache],
         [call.block_tables, call.seq_lens, call.query_starts],
         [_as_tensor(call.k_scale, call.q), _as_tensor(call.v_scale, call.q)],
         call.out, call.lse, planned.buffers if planned else [],
         call.scale, call.causal, call.query_offset, call.window, call.lookahead, call.soft_cap,
-        call.max_query_len, num_splits, batch_invariant, max_seq_len, backend, validate,
+        call.max_query_len, num_splits, batch_invariant, max_seq_len,
+        method, num_samples, seeds, layer, min_length, backend, validate,
     )  # fmt: skip
 
 
@@ -61,20 +68,21 @@ def _as_tensor(scale: Scale, like: Tensor) -> Tensor | None:
     return like.new_full((), scale, dtype=torch.float32)
 
 
-def _run_attend(call: Call, splitting: Splitting | None, name: str, validate: bool) -> None:
+def _run_attend(call: Call, how: Splitting | Sampling | None, name: str, validate: bool) -> None:
     backend = backends.load(name, call.q.device)
     if validate:
         validate_call(call)
     if call.out.numel() == 0:
         return
     if call.batch_size == 0 or call.capacity == 0 or call.k_cache.shape[0] == 0:
-        call.out.zero_()
-        if call.lse is not None:
-            call.lse.fill_(-torch.inf)
-    elif splitting is None:
+        if not isinstance(how, Sampling) or how.min_length == 0:
+            call.see_no_keys()
+    elif how is None:
         backend.prefill(call)
+    elif isinstance(how, Splitting):
+        backend.decode(call, how)
     else:
-        backend.decode(call, splitting)
+        cast(backends.SamplingBackend, backend).sample(call, how)
 
 
 def _run_write(write: Write, name: str, validate: bool) -> None:
@@ -104,6 +112,7 @@ def _attend(
     scale: float, causal: bool, query_offset: int | None, window: int | None,
     lookahead: int | None, soft_cap: float | None, max_query_len: int | None,
     num_splits: int | None, batch_invariant: bool, max_seq_len: int | None,
+    method: str | None, num_samples: int, seeds: Tensor | None, layer: int, min_length: int,
     backend: str, validate: bool,
 ) -> None:  # fmt: skip
     (q, k_cache, v_cache), (block_tables, seq_lens, query_starts) = qkv, rows
@@ -113,8 +122,12 @@ def _attend(
     )  # fmt: skip
     planned = Workspace.of(workspace) if workspace else None
     is_decode = seq_lens is not None and query_starts is None
-    splitting = Splitting(num_splits, batch_invariant, max_seq_len, planned) if is_decode else None
-    _run_attend(call, splitting, backend, validate)
+    how: Splitting | Sampling | None = None
+    if method is not None and seeds is not None:
+        how = Sampling(method, num_samples, seeds, layer, min_length)
+    elif is_decode:
+        how = Splitting(num_splits, batch_invariant, max_seq_len, planned)
+    _run_attend(call, how, backend, validate)
 
 
 _ATTEND_WRITES = ("out", "lse", "workspace")

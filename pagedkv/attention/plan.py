@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from pagedkv.attention import backends, checks, dispatch
+from pagedkv.attention.backends import triton_backend
 from pagedkv.attention.call import Call, Schedule, Workspace
 from pagedkv.attention.replay import Replays
-from pagedkv.attention.sharing import tiles as stack_tiles
-from pagedkv.attention.tiles import HeadShape
+from pagedkv.attention.tiles import prefixes as stack_tiles
+from pagedkv.attention.tiles.rules import HeadShape
 from pagedkv.errors import InvalidArgumentError
 
 MAX_BATCH_SIZE = 2**20
@@ -66,6 +67,7 @@ class DecodePlan:
             self._schedules = split_kv.prepare_plan(
                 self._shape, self.max_batch_size, self.max_seq_len, self.device,
                 searched if share_prefixes else 0,
+                hopper=triton_backend.decodes_on_hopper(self.device, self._shape.head_dim),
             )  # fmt: skip
 
     def update(self, block_tables: Tensor | None, seq_lens: Tensor) -> None:
@@ -178,9 +180,9 @@ def _schedule_stacks(
     workspace: list[Tensor], block_tables: Tensor, seq_lens: Tensor, block_size: int,
     window: int | None, row_cost: int, min_keys: int, pass_cost: float, min_gain: int,
 ) -> None:  # fmt: skip
-    from pagedkv.attention.launch import sharing
+    from pagedkv.attention.launch import prefixes
 
-    sharing.schedule(
+    prefixes.schedule(
         Workspace.of(workspace), block_tables, seq_lens, block_size, window, row_cost, min_keys,
         pass_cost, min_gain,
     )  # fmt: skip

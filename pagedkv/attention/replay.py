@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pagedkv.attention import runtime
 from pagedkv.attention.call import Call, Splitting, Workspace
-from pagedkv.attention.runtime import Launch
+from pagedkv.gpu import runtime
+from pagedkv.gpu.runtime import Launch
 
 ALIGNMENT = 16  # bytes; Triton compiles apart for pointers that have it
 MAX_SIGNATURES = 1024

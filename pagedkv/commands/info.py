@@ -40,7 +40,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _check(backend: str) -> bool:
-    from pagedkv.attention.backends.trial import try_operators
+    from pagedkv.tuning.self_check import try_operators
 
     passed = True
     for trial in try_operators(backend):
@@ -74,8 +74,9 @@ def _kernels(name: str) -> dict[str, str]:
     """What each operator runs on this device, unless a call names a back end."""
     import torch
 
-    from pagedkv.attention import backends, toolchain
-    from pagedkv.attention.hopper import choice
+    from pagedkv.attention import backends
+    from pagedkv.attention.backends import hopper_choice
+    from pagedkv.gpu import toolchain
 
     device = torch.device(name)
     default = backends.canonical_name(None, device)
@@ -86,7 +87,7 @@ def _kernels(name: str) -> dict[str, str]:
     elif missing := toolchain.what_is_missing():
         common = fastest = f"none. {missing}"
     else:
-        common, why = "portable kernel", choice.why_not(device)
+        common, why = "portable kernel", hopper_choice.why_not(device)
         fastest = f"{common}: {why}" if why else "Hopper kernel"
     return {
         "paged_decode": common,

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from pagedkv.errors import InvalidArgumentError, PagedKVError
 
 if TYPE_CHECKING:
-    from pagedkv.attention.tiles import HeadShape
-    from pagedkv.attention.tuning.table import Entry
+    from pagedkv.attention.tiles.rules import HeadShape
+    from pagedkv.attention.tiles.table import Entry
 
 OPERATORS = ["decode", "prefill"]
 MIN_PREFILL_LENGTH = 64  # shorter prompts fill no tile
@@ -40,14 +40,15 @@ def run(arguments: argparse.Namespace) -> int:
 
     import torch
 
-    from pagedkv.attention import backends, runtime
-    from pagedkv.attention.tuning import table
-    from pagedkv.attention.tuning.sweep import Sweep
+    from pagedkv.attention import backends
+    from pagedkv.attention.tiles import table
+    from pagedkv.gpu import runtime
+    from pagedkv.tuning.sweep import Sweep
 
     if not torch.cuda.is_available() or not backends.runs_on("triton", torch.device("cuda")):
         raise PagedKVError("tuning needs a GPU and Triton; see `pagedkv info`")
 
-    from pagedkv.attention.tuning.trials import Trials
+    from pagedkv.tuning.trials import Trials
 
     card = runtime.hardware(torch.device("cuda", torch.cuda.current_device()))
     path = table.user_path(card.name)
@@ -84,7 +85,7 @@ def _check(arguments: argparse.Namespace) -> None:
 def _head_shape(arguments: argparse.Namespace) -> "HeadShape":
     import torch
 
-    from pagedkv.attention.tiles import HeadShape
+    from pagedkv.attention.tiles.rules import HeadShape
 
     dtype = getattr(torch, arguments.dtype)
     return HeadShape(

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from pagedkv.attention import DecodePlan, backends
-from pagedkv.attention.sharing import tiles
+from pagedkv.attention.tiles import prefixes as tiles
 from pagedkv.engine.model import LoadedModel
 from pagedkv.engine.options import EngineOptions, Limits
 from pagedkv.errors import BackendError

@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pagedkv.attention import runtime
 from pagedkv.engine.rows import Batch
+from pagedkv.gpu import runtime
 
 
 def gather_inputs(tokens: Tensor, blocks: Tensor, batch: Batch, block_size: int) -> None:

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from pagedkv.attention.kernels.pdl import release_successor
+from pagedkv.gpu.pdl import release_successor
 
 
 @triton.jit

@@ -4,9 +4,9 @@ import os
 
 import torch
 
-from pagedkv.attention import fmha, merge_states, paged_decode, paged_prefill, runtime, write_kv
-from pagedkv.attention.backends import triton_backend
-from pagedkv.attention.hopper import choice
+from pagedkv.attention import fmha, merge_states, paged_decode, paged_prefill, write_kv
+from pagedkv.attention.backends import hopper_choice, triton_backend
+from pagedkv.gpu import runtime
 from tests.attention.reference import FP8, make_batch, make_plan
 
 TRITON = {"backend": "triton"}
@@ -14,7 +14,7 @@ TRITON = {"backend": "triton"}
 
 def use_portable_kernels():
     triton_backend.why_unavailable = lambda device: None
-    os.environ[choice.VARIABLE] = "portable"
+    os.environ[hopper_choice.VARIABLE] = "portable"
 
 
 def every_kernel():

@@ -5,7 +5,8 @@ import random
 import pytest
 import torch
 
-from pagedkv.attention import fmha, merge_states, paged_decode, paged_prefill, runtime, write_kv
+from pagedkv.attention import fmha, merge_states, paged_decode, paged_prefill, write_kv
+from pagedkv.gpu import runtime
 from tests.attention.reference import assert_close, attention, make_batch, make_plan
 
 pytestmark = pytest.mark.gpu

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from pagedkv.attention import runtime
+from pagedkv.gpu import runtime
 from tests.offline import PORTABLE, TARGETS, compiled_kernels
 
 triton = pytest.importorskip("triton")

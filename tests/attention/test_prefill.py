@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from pagedkv.attention import fmha, paged_prefill
-from pagedkv.attention.hopper import choice
+from pagedkv.attention.backends import hopper_choice
 from tests.attention.reference import FP8, assert_close, attention, make_batch
 
 # A chunk on cached keys, a row with no queries, short rows, a whole prompt, a row with no keys.
@@ -18,9 +18,9 @@ def backend(request, device, monkeypatch):
         return "torch"
     pytest.importorskip("triton")
     if request.param == "portable":
-        if not choice.is_chosen(device):
+        if not hopper_choice.is_chosen(device):
             pytest.skip("the portable kernel is the default here")
-        monkeypatch.setattr(choice, "is_chosen", lambda device: False)
+        monkeypatch.setattr(hopper_choice, "is_chosen", lambda device: False)
     return "triton"
 
 

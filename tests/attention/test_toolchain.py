@@ -5,8 +5,8 @@ import sysconfig
 import pytest
 import torch
 
-from pagedkv.attention import runtime, toolchain
 from pagedkv.errors import BackendError
+from pagedkv.gpu import runtime, toolchain
 
 build = pytest.importorskip("triton.runtime.build")
 

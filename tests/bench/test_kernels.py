@@ -8,8 +8,8 @@ from bench.kernels import peers, plot, report
 from bench.kernels.contestant import Contestant, require
 from bench.kernels.measure import measure
 from bench.kernels.suites import SUITES, select
-from pagedkv.attention.tuning.cases import Case
-from pagedkv.attention.tuning.inputs import Inputs
+from pagedkv.tuning.cases import Case
+from pagedkv.tuning.inputs import Inputs
 
 X = report.TIMES
 

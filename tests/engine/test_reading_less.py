@@ -6,7 +6,7 @@ import pytest
 
 from pagedkv import LLM, SampledAttention, SamplingParams
 from pagedkv.attention import backends
-from pagedkv.attention.sharing import tiles
+from pagedkv.attention.tiles import prefixes as tiles
 from pagedkv.engine.runner import Runner
 from pagedkv.errors import BackendError
 from tests.attention.sharing.families import found_stacks

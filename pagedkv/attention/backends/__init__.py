@@ -8,7 +8,7 @@ from typing import Protocol, cast
 import torch
 from torch import Tensor
 
-from pagedkv.attention.call import Call, Splitting, Write
+from pagedkv.attention.call import Call, Sampling, Splitting, Write
 from pagedkv.errors import BackendError
 
 _MODULES = {name: f"{name}_backend" for name in ("triton", "torch", "flash_attn", "flashinfer")}
@@ -38,6 +38,10 @@ class Backend(Protocol):
     def prefill(self, call: Call) -> None: ...  # the dense form too
     def write_kv(self, write: Write) -> None: ...
     def merge_states(self, outs: Tensor, lses: Tensor, out: Tensor, lse: Tensor) -> None: ...
+
+
+class SamplingBackend(Backend, Protocol):
+    def sample(self, call: Call, sampling: Sampling) -> None: ...
 
 
 def available_backends() -> dict[str, BackendInfo]:

@@ -7,9 +7,9 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from pagedkv.attention import runtime
 from pagedkv.attention.call import Call
 from pagedkv.errors import BackendError
+from pagedkv.gpu import runtime
 
 VECTOR = 8  # 16-bit elements in the 16 bytes that CUDA kernels load at once
 

@@ -4,17 +4,19 @@ Kernels are imported at the first call, so that this module loads without Triton
 """
 
 import functools
+import importlib
 from types import ModuleType
 
 import torch
 from torch import Tensor
 
-from pagedkv.attention import runtime
-from pagedkv.attention.call import Call, Splitting, Write
+from pagedkv.attention.backends import hopper_choice
+from pagedkv.attention.call import Call, Sampling, Splitting, Write
 from pagedkv.attention.checks import FP8
 from pagedkv.errors import BackendError
+from pagedkv.gpu import runtime
 
-MAX_HEAD_DIM = 576
+MAX_HEAD_DIM = MLA_HEAD_DIM = 576
 MAX_V_HEAD_DIM = 512
 
 SUPPORTS = (
@@ -43,28 +45,37 @@ def why_unavailable(device: torch.device) -> str | None:
 
 def decode(call: Call, splitting: Splitting) -> None:
     _require_support(call)
-    _launchers().split_kv.decode(call, splitting)
+    hopper = decodes_on_hopper(call.q.device, call.k_cache.shape[3])
+    _launches("split_kv").decode(call, splitting, hopper=hopper)
 
 
 def prefill(call: Call) -> None:
     _require_support(call)
-    _launchers().prefill.prefill(call)
+    _launches("prefill").prefill(call, hopper=hopper_choice.is_chosen(call.q.device))
+
+
+def sample(call: Call, sampling: Sampling) -> None:
+    _require_support(call)
+    _launches("sampled").decode(call, sampling)
 
 
 def write_kv(write: Write) -> None:
     _require_cache_type(write.k_cache)
-    _launchers().elementwise.write_kv(write)
+    _launches("store").write_kv(write)
 
 
 def merge_states(outs: Tensor, lses: Tensor, out: Tensor, lse: Tensor) -> None:
-    _launchers().elementwise.merge_states(outs, lses, out, lse)
+    _launches("store").merge_states(outs, lses, out, lse)
+
+
+def decodes_on_hopper(device: torch.device, head_dim: int) -> bool:
+    """Only MLA has a Hopper kernel, so other heads need not wait for a new release's trial."""
+    return head_dim == MLA_HEAD_DIM and hopper_choice.is_chosen(device)
 
 
 @functools.cache
-def _launchers() -> ModuleType:
-    from pagedkv.attention import launch
-
-    return launch
+def _launches(module: str) -> ModuleType:
+    return importlib.import_module(f"pagedkv.attention.launch.{module}")
 
 
 def _require_support(call: Call) -> None:

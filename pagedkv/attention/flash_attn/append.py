@@ -4,22 +4,13 @@ A row whose last new key has no place, such as a padding row with a table of -1,
 so that attention does not follow its table.
 """
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
 from pagedkv.attention import dispatch
-from pagedkv.attention.call import Call, Write
+from pagedkv.attention.call import Call, Rotary, Write
 from pagedkv.attention.flash_attn import paths
 from pagedkv.attention.validation import validate_call
-
-
-class Rotary(NamedTuple):
-    cos: Tensor  # [positions, rotary_dim / 2], contiguous
-    sin: Tensor
-    interleaved: bool  # whether pairs are neighbours, or lie rotary_dim / 2 apart
-    query_step: int  # with no mask it is 0: all queries take the first new key's position
 
 
 def append(call: Call, k: Tensor, v: Tensor, rotary: Rotary | None) -> Call:
@@ -28,9 +19,9 @@ def append(call: Call, k: Tensor, v: Tensor, rotary: Rotary | None) -> Call:
     if k.numel() == 0 and (rotary is None or call.q.numel() == 0):
         return call
     if paths.uses_kernel(k):
-        from pagedkv.attention.flash_attn import launch
+        from pagedkv.attention.launch import append as kernel
 
-        return launch.append(call, k, v, rotary)
+        return kernel.append(call, k, v, rotary)
     if paths.can_read(k):
         _validate(call, call.seq_lens, k.shape[1])
     return _append_in_torch(call, call.seq_lens, k, v, rotary)

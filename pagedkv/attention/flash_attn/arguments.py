@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from pagedkv.attention import checks
-from pagedkv.attention.call import Call
-from pagedkv.attention.flash_attn.append import Rotary
+from pagedkv.attention.call import Call, Rotary
 from pagedkv.errors import InvalidArgumentError
 
 BATCHED = ("batch", "seqlen", "num_heads", "head_dim")

@@ -4,24 +4,15 @@ Row i begins at page `key_starts[i] // PAGE_SIZE + i`. That leaves each row enou
 host can size the copy without knowing a length.
 """
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
 from pagedkv.attention import dispatch
-from pagedkv.attention.call import Write
+from pagedkv.attention.call import Pages, Write
 from pagedkv.attention.flash_attn import paths
 from pagedkv.errors import InvalidArgumentError
 
 PAGE_SIZE = 64
-
-
-class Pages(NamedTuple):
-    k_cache: Tensor
-    v_cache: Tensor
-    block_tables: Tensor
-    seq_lens: Tensor
 
 
 def to_pages(k: Tensor, v: Tensor, key_starts: Tensor) -> Pages:
@@ -43,9 +34,9 @@ def to_pages(k: Tensor, v: Tensor, key_starts: Tensor) -> Pages:
     if batch_size == 0:
         return pages
     if paths.uses_kernel(k):
-        from pagedkv.attention.flash_attn import launch
+        from pagedkv.attention.launch.append import fill_pages
 
-        launch.fill_pages(pages, k, v, key_starts)
+        fill_pages(pages, k, v, key_starts)
     else:
         _fill_in_torch(pages, k, v, key_starts)
     return pages

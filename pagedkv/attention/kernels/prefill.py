@@ -4,10 +4,10 @@ import triton
 import triton.language as tl
 
 from pagedkv.attention.kernels import softmax
-from pagedkv.attention.kernels.pdl import release_successor, wait_for_predecessor
 from pagedkv.attention.kernels.softmax import MINUS_INF, Queries, Scaling, State
 from pagedkv.attention.kernels.views import Keys, Operands, Results, View
 from pagedkv.attention.kernels.whole_tiles import attend_whole_tiles, is_in_range
+from pagedkv.gpu.pdl import release_successor, wait_for_predecessor
 
 SEARCH_CHUNK = tl.constexpr(256)
 

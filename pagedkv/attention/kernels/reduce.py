@@ -3,10 +3,10 @@
 import triton
 import triton.language as tl
 
-from pagedkv.attention.kernels.pdl import release_successor, wait_for_predecessor
 from pagedkv.attention.kernels.schedule import NONE, Merge, load_merge
 from pagedkv.attention.kernels.softmax import LN_2, LOG2_E, LOWEST, MINUS_INF, normalise
 from pagedkv.attention.kernels.views import Partials, Results, View, locate
+from pagedkv.gpu.pdl import release_successor, wait_for_predecessor
 
 
 @triton.jit

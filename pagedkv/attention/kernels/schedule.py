@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from pagedkv.attention.kernels.pdl import release_successor, wait_for_predecessor
+from pagedkv.gpu.pdl import release_successor, wait_for_predecessor
 
 RECORD_SIZE = tl.constexpr(8)
 GRAIN = tl.constexpr(16)  # cuts fall on multiples of this many keys, so between small pages

@@ -4,11 +4,11 @@ import triton
 import triton.language as tl
 
 from pagedkv.attention.kernels import softmax
-from pagedkv.attention.kernels.pdl import release_successor, wait_for_predecessor
 from pagedkv.attention.kernels.prefetch import prefetch_first_item
 from pagedkv.attention.kernels.schedule import NONE, load_item
 from pagedkv.attention.kernels.softmax import Scaling
 from pagedkv.attention.kernels.views import Keys, Operands, Partials, Results
+from pagedkv.gpu.pdl import release_successor, wait_for_predecessor
 
 
 @triton.jit(

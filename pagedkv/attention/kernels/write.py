@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from pagedkv.attention.kernels.pdl import release_successor, wait_for_predecessor
 from pagedkv.attention.kernels.views import load_heads, locate, store_heads
+from pagedkv.gpu.pdl import release_successor, wait_for_predecessor
 
 FP8_MAX = tl.constexpr(448.0)
 

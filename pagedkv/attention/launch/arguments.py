@@ -6,13 +6,13 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from pagedkv.attention import runtime
 from pagedkv.attention.call import Call, Scale, values_in_keys
 from pagedkv.attention.checks import FP8
 from pagedkv.attention.kernels.softmax import Layout, Scaling
 from pagedkv.attention.kernels.views import Operands, Results, View
-from pagedkv.attention.runtime import Hardware
-from pagedkv.attention.tiles import HeadShape, padded
+from pagedkv.attention.tiles.rules import HeadShape, padded
+from pagedkv.gpu import runtime
+from pagedkv.gpu.runtime import Hardware
 
 
 def view(tensor: Tensor) -> View:

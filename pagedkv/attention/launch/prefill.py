@@ -2,42 +2,41 @@
 
 import triton
 
-from pagedkv.attention import runtime, tiles
 from pagedkv.attention.call import Call
-from pagedkv.attention.hopper import choice
-from pagedkv.attention.hopper import prefill as hopper
 from pagedkv.attention.kernels.prefill import dense_kernel, padding_kernel, ragged_kernel
-from pagedkv.attention.launch import arguments, split_kv
-from pagedkv.attention.tiles import SHORT_QUERIES
+from pagedkv.attention.launch import arguments, hopper_prefill, split_kv
+from pagedkv.attention.tiles import tuned
+from pagedkv.attention.tiles.rules import SHORT_QUERIES
+from pagedkv.gpu import runtime
 
 _compiled: set[tuple[object, ...]] = set()
 
 
-def prefill(call: Call) -> None:
+def prefill(call: Call, *, hopper: bool) -> None:
     if call.query_starts is None:
-        _long_rows(call, min_queries=1)
+        _long_rows(call, hopper, min_queries=1)
         return
-    _compile_both_halves(call)
+    _compile_both_halves(call, hopper)
     _clear_padding(call)
     if _only_long_rows(call):
-        _long_rows(call, min_queries=1)
+        _long_rows(call, hopper, min_queries=1)
         return
     split_kv.short_rows(call)
     if call.q.shape[0] > SHORT_QUERIES:
-        _long_rows(call, min_queries=SHORT_QUERIES + 1)
+        _long_rows(call, hopper, min_queries=SHORT_QUERIES + 1)
 
 
-def _compile_both_halves(call: Call) -> None:
+def _compile_both_halves(call: Call, hopper: bool) -> None:
     """A call may need only the kernels for long rows, or for short ones, and a later call both."""
     kind = (
         call.q.device, arguments.head_shape(call), arguments.block_size(call),
         *(getattr(field, "dtype", type(field)) for field in call._replace(max_query_len=None)),
-        call.causal, choice.is_chosen(call.q.device),
+        call.causal, hopper,
     )  # fmt: skip
     if kind not in _compiled:
         with runtime.compiling_only():
             split_kv.short_rows(call)
-            _long_rows(call, min_queries=1)
+            _long_rows(call, hopper, min_queries=1)
         _compiled.add(kind)
 
 
@@ -57,9 +56,9 @@ def _only_long_rows(call: Call) -> bool:
     return longest > SHORT_QUERIES and call.q.shape[0] == call.batch_size * longest
 
 
-def _long_rows(call: Call, *, min_queries: int) -> None:
-    if hopper.supports(call):
-        hopper.run(call, min_queries=min_queries)
+def _long_rows(call: Call, hopper: bool, *, min_queries: int) -> None:
+    if hopper and hopper_prefill.supports(call):
+        hopper_prefill.run(call, min_queries=min_queries)
     else:
         portable(call, min_queries=min_queries)
 
@@ -67,7 +66,7 @@ def _long_rows(call: Call, *, min_queries: int) -> None:
 def portable(call: Call, *, min_queries: int) -> None:
     device, num_queries = call.q.device, call.q.shape[-3]
     card, shape = runtime.hardware(device), arguments.head_shape(call)
-    chosen = tiles.prefill_tiles(card, shape, call.max_query_len or num_queries)
+    chosen = tuned.prefill_tiles(card, shape, call.max_query_len or num_queries)
     layout = arguments.layout(call, chosen.rows, chosen.keys)
     num_pairs = num_queries * shape.group_size
     if call.query_starts is None:

@@ -9,9 +9,7 @@ import torch
 import triton
 from torch import Tensor
 
-from pagedkv.attention import runtime, tiles
 from pagedkv.attention.call import Call, Schedule, Splitting, Stacks, Workspace
-from pagedkv.attention.hopper import mla
 from pagedkv.attention.kernels.reduce import reduce_kernel
 from pagedkv.attention.kernels.schedule import (
     NONE,
@@ -22,10 +20,12 @@ from pagedkv.attention.kernels.schedule import (
 )
 from pagedkv.attention.kernels.split import split_kernel
 from pagedkv.attention.kernels.views import MAX_PACK, Partials
-from pagedkv.attention.launch import arguments, sharing
-from pagedkv.attention.runtime import Hardware
-from pagedkv.attention.sharing.tiles import split_tiles
-from pagedkv.attention.tiles import SHORT_QUERIES, DecodeTiles, HeadShape, padded
+from pagedkv.attention.launch import arguments, hopper_mla, prefixes
+from pagedkv.attention.tiles import rules, tuned
+from pagedkv.attention.tiles.prefixes import split_tiles
+from pagedkv.attention.tiles.rules import SHORT_QUERIES, DecodeTiles, HeadShape, padded
+from pagedkv.gpu import runtime
+from pagedkv.gpu.runtime import Hardware
 
 INVARIANT_MAX_SPLITS = 32
 INVARIANT_MIN_KEYS = 512
@@ -43,6 +43,7 @@ class _Setup(NamedTuple):
     pack: int  # KV heads in a program
     lanes: int  # programs that together cover all heads
     workers: int  # sets of lanes that fill the card once
+    on_hopper: bool  # whether the Hopper MLA kernel takes the calls that it supports
 
     @property
     def costs(self) -> tuple[int, int]:
@@ -50,18 +51,18 @@ class _Setup(NamedTuple):
         return max(1, self.tiles.row_cost // self.pack), max(1, self.tiles.min_keys // self.pack)
 
 
-def decode(call: Call, splitting: Splitting) -> None:
+def decode(call: Call, splitting: Splitting, *, hopper: bool) -> None:
     assert call.seq_lens is not None
     device = call.q.device
     card, shape = runtime.hardware(device), arguments.head_shape(call)
     num_splits, batch_invariant, max_seq_len, workspace = splitting
     if batch_invariant:
-        chosen = tiles.decode_rule(card, shape)  # a tuned entry would depend on the batch
+        chosen = rules.decode_rule(card, shape)  # a tuned entry would depend on the batch
     else:
         chosen = _tiles_for(card, shape, call.batch_size, max_seq_len or call.capacity)
         if workspace and workspace.stacks and num_splits is None:
             chosen = split_tiles(chosen, call.batch_size)
-    setup = _setup(card, shape, chosen, 1, mla.serves(device, shape))
+    setup = _setup(card, shape, chosen, 1, hopper and hopper_mla.serves(shape))
     if batch_invariant and num_splits is None:
         most = min(INVARIANT_MAX_SPLITS, setup.workers, call.capacity // INVARIANT_MIN_KEYS)
         workspace = _cut_evenly(call, setup, max(most, 1), INVARIANT_MIN_KEYS)
@@ -75,26 +76,32 @@ def decode(call: Call, splitting: Splitting) -> None:
 def short_rows(call: Call) -> None:
     """The rows of a prefill call that have at most SHORT_QUERIES queries."""
     card, shape = runtime.hardware(call.q.device), arguments.head_shape(call)
-    chosen = tiles.decode_rule(card, shape, SHORT_QUERIES)
-    setup = _setup(card, shape, chosen, SHORT_QUERIES, hopper_mla=False)
+    chosen = rules.decode_rule(card, shape, SHORT_QUERIES)
+    setup = _setup(card, shape, chosen, SHORT_QUERIES, on_hopper=False)
     _attend(call, setup, _balance_call(call, setup), may_split=True)
 
 
 def prepare_plan(
-    shape: HeadShape, max_batch_size: int, max_seq_len: int, device: torch.device, max_searched: int
+    shape: HeadShape,
+    max_batch_size: int,
+    max_seq_len: int,
+    device: torch.device,
+    max_searched: int,
+    *,
+    hopper: bool,
 ) -> list[Schedule]:
     """A workspace for each range of batch sizes that is scheduled alike.
 
     Batches of up to `max_searched` rows are searched for shared prefixes, so theirs have stacks.
     """
-    card, hopper_mla = runtime.hardware(device), mla.serves(device, shape)
-    stacks = sharing.allocate(card, shape, max_searched, device) if max_searched else None
+    card, on_hopper = runtime.hardware(device), hopper and hopper_mla.serves(shape)
+    stacks = prefixes.allocate(card, shape, max_searched, device) if max_searched else None
 
     def setup_for(batch_size: int) -> tuple[_Setup, bool]:
         chosen = _tiles_for(card, shape, batch_size, max_seq_len)
         if stacks is None or batch_size > max_searched:
-            return _setup(card, shape, chosen, 1, hopper_mla), False
-        return _setup(card, shape, split_tiles(chosen, batch_size), 1, hopper_mla), True
+            return _setup(card, shape, chosen, 1, on_hopper), False
+        return _setup(card, shape, split_tiles(chosen, batch_size), 1, on_hopper), True
 
     # The rules change settings only at a power of two, or just after it.
     powers = [2**power for power in range(max_batch_size.bit_length() + 1)]
@@ -141,12 +148,12 @@ def scheduled_lengths(workspace: Workspace) -> dict[int, int]:
 
 def _tiles_for(card: Hardware, shape: HeadShape, batch_size: int, max_seq_len: int) -> DecodeTiles:
     """By powers of two, so that a call gets the settings that its plan has scheduled for."""
-    return tiles.decode_tiles(card, shape, tiles.power_of_two(batch_size), max_seq_len)
+    return tuned.decode_tiles(card, shape, rules.power_of_two(batch_size), max_seq_len)
 
 
 @functools.cache
 def _setup(
-    card: Hardware, shape: HeadShape, chosen: DecodeTiles, queries: int, hopper_mla: bool
+    card: Hardware, shape: HeadShape, chosen: DecodeTiles, queries: int, on_hopper: bool
 ) -> _Setup:
     rows = padded(min(queries * shape.group_size, chosen.max_rows))
     pack = math.gcd(shape.num_kv_heads, chosen.pack, MAX_PACK.value) if queries == 1 else 1
@@ -154,12 +161,12 @@ def _setup(
         pack //= 2
     lanes = shape.num_kv_heads // pack * triton.cdiv(shape.group_size, rows // queries)
     workers = max(1, card.num_sms * chosen.programs_per_sm // lanes)
-    if hopper_mla:  # its programs are wider, and each fills an SM
-        workers = max(1, card.num_sms // mla.count_lanes(shape.num_heads))
+    if on_hopper:  # its programs are wider, and each fills an SM
+        workers = max(1, card.num_sms // hopper_mla.count_lanes(shape.num_heads))
     # Leaving a few SMs idle costs no bandwidth, and common batches then divide without remainder.
     if (power := 1 << workers.bit_length() - 1) >= 0.95 * workers:
         workers = power
-    return _Setup(card, shape, chosen, queries, rows, pack, lanes, workers)
+    return _Setup(card, shape, chosen, queries, rows, pack, lanes, workers, on_hopper)
 
 
 def _balance_call(call: Call, setup: _Setup) -> Workspace:
@@ -208,16 +215,16 @@ def _allocate(
 
 
 def _attend(call: Call, setup: _Setup, workspace: Workspace, *, may_split: bool) -> None:
-    card, shape, chosen, queries, rows, pack, lanes, _ = setup
+    card, shape, chosen, queries, rows, pack, lanes, _, on_hopper = setup
     device, workers = call.q.device, workspace.merges.shape[0]
     layout = arguments.layout(call, rows, chosen.keys, transposed=chosen.transposed)
     can_pack = queries == 1 and shape.num_kv_heads % 2 == 0 and 2 * shape.group_size <= rows
     results = arguments.results(call)
     partials = Partials(workspace.partial_out, workspace.partial_lse)
     if workspace.stacks:
-        sharing.attend(call, workspace.stacks)
-    if mla.supports(call):
-        mla.run(call, workspace)
+        prefixes.attend(call, workspace.stacks)
+    if on_hopper and hopper_mla.supports(call):
+        hopper_mla.run(call, workspace)
     else:
         runtime.launch(
             split_kernel, (lanes * workers,), device,
@@ -231,7 +238,7 @@ def _attend(call: Call, setup: _Setup, workspace: Workspace, *, may_split: bool)
     per_cut = card.num_sms * chosen.reduce_programs_per_sm // max(workers - 1, 1)
     per_cut = max(1, min(per_cut, queries * shape.num_heads))
     if workspace.stacks:
-        sharing.reduce(call, workspace, layout, chosen, per_cut)
+        prefixes.reduce(call, workspace, layout, chosen, per_cut)
     elif may_split:  # one worker gives an empty grid, which compiles for later calls
         runtime.launch(
             reduce_kernel, (workers - 1, per_cut), device,

@@ -9,12 +9,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pagedkv.attention import runtime
+from pagedkv.attention.kernels.exchange import MAX_CHANNELS, Shape, exchange_kernel
 from pagedkv.attention.kernels.views import Results
 from pagedkv.attention.launch.arguments import view
-from pagedkv.attention.sharded.kernel import MAX_CHANNELS, Shape, exchange_kernel
 from pagedkv.attention.sharded.part import Part
 from pagedkv.errors import RankLostError
+from pagedkv.gpu import runtime
 
 TILE = 1024  # elements that a program moves at a time
 ALIGNMENT = 32  # elements: a cache line

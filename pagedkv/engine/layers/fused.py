@@ -7,12 +7,12 @@ import triton
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from pagedkv.attention import runtime
 from pagedkv.engine.layers import tiles, twins
 from pagedkv.engine.layers.kernels.rope import rope_and_write_kv_kernel
 from pagedkv.engine.layers.kernels.rowwise import add_rms_norm_kernel, silu_multiply_kernel
 from pagedkv.engine.layers.kernels.skinny import gated_matmul_kernel, matmul_kernel, matvec_kernel
 from pagedkv.engine.layers.values import Linear, Norm, Rope, Scale
+from pagedkv.gpu import runtime
 
 ELEMENTS_PER_WARP = 256  # one 16-byte load of 16-bit values for each thread
 SILU_BLOCK = 1024

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from pagedkv.attention.runtime import Hardware
+from pagedkv.gpu.runtime import Hardware
 
 MAX_TOKENS = 256
 MAX_TOKENS_FOR_ANY_WEIGHT = 128

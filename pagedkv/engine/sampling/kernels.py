@@ -9,9 +9,9 @@ bisection, and draws among the rest. A score is (logit - best logit) / temperatu
 import triton
 import triton.language as tl
 
-from pagedkv.attention.kernels.pdl import release_successor, wait_for_predecessor
 from pagedkv.engine.sampling import layout
 from pagedkv.engine.sampling.layout import Column
+from pagedkv.gpu.pdl import release_successor, wait_for_predecessor
 
 # Kernels can read only globals that are constexpr.
 KEY_LOW = tl.constexpr(Column.KEY_LOW.value)

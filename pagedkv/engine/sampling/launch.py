@@ -3,9 +3,9 @@
 import torch
 import triton
 
-from pagedkv.attention import runtime
 from pagedkv.engine.sampling import kernels, layout
 from pagedkv.engine.sampling.rows import RowTables
+from pagedkv.gpu import runtime
 
 SUMMARY_WARPS = 4
 CHOICE_WARPS = 8

@@ -116,7 +116,8 @@ def test_it_traces_as_one_graph(name):
 
 def launch_both_kernels():
     from pagedkv.attention.call import Call
-    from pagedkv.attention.flash_attn import append, launch, packed
+    from pagedkv.attention.flash_attn import append, packed
+    from pagedkv.attention.launch import append as launch
 
     q, cache = torch.empty(2, 1, 8, 96).bfloat16(), torch.empty(4, 16, 2, 96).bfloat16()
     lengths, new = torch.zeros(2).int(), cache[:2, :1]

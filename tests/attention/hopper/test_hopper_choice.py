@@ -5,9 +5,11 @@ import threading
 import pytest
 import torch
 
-from pagedkv.attention import runtime
-from pagedkv.attention.hopper import choice, releases, trial
+from pagedkv.attention.backends import hopper_choice
+from pagedkv.attention.kernels.hopper import releases
+from pagedkv.attention.launch import hopper_mla, hopper_prefill, hopper_trial
 from pagedkv.errors import BackendError
+from pagedkv.gpu import runtime
 from tests.offline import TARGETS
 
 triton = pytest.importorskip("triton")
@@ -18,11 +20,11 @@ CPU = torch.device("cpu")
 
 @pytest.fixture(autouse=True)
 def undecided(monkeypatch):
-    monkeypatch.setattr(choice, "_verdicts", {})
-    monkeypatch.delenv(choice.VARIABLE, raising=False)
-    choice._ruled_out.cache_clear()
+    monkeypatch.setattr(hopper_choice, "_verdicts", {})
+    monkeypatch.delenv(hopper_choice.VARIABLE, raising=False)
+    hopper_choice._ruled_out.cache_clear()
     yield
-    choice._ruled_out.cache_clear()
+    hopper_choice._ruled_out.cache_clear()
 
 
 @pytest.fixture
@@ -35,7 +37,9 @@ def pretend(monkeypatch):
         monkeypatch.setattr(triton, "__version__", f"{release}.1")
         monkeypatch.setenv("TRITON_INTERPRET", "0")
         monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
-        monkeypatch.setattr(trial, "find_fault", lambda device: trials.append(device) or fault)
+        monkeypatch.setattr(
+            hopper_trial, "find_fault", lambda device: trials.append(device) or fault
+        )
         return trials
 
     return pretend
@@ -44,27 +48,27 @@ def pretend(monkeypatch):
 @pytest.mark.parametrize("release", ["3.6", "3.7", "3.8", "3.9"])
 def test_a_known_release_needs_no_trial(pretend, release):
     trials = pretend(release=release)
-    assert choice.is_chosen(CPU)
+    assert hopper_choice.is_chosen(CPU)
     assert not trials
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_100", "gfx942"])
 def test_other_cards_get_the_portable_kernels(pretend, target):
     pretend(target, release="3.60")
-    assert "capability 9.0" in choice.why_not(CPU)
+    assert "capability 9.0" in hopper_choice.why_not(CPU)
 
 
 def test_a_new_release_that_passes_its_trial_is_tried_once(pretend):
     trials = pretend(release="3.60")
-    assert choice.is_chosen(CPU)
-    assert choice.is_chosen(CPU)
+    assert hopper_choice.is_chosen(CPU)
+    assert hopper_choice.is_chosen(CPU)
     assert len(trials) == 1
 
 
 def test_a_new_release_that_fails_gets_one_warning_that_says_why(pretend):
     pretend(release="3.60", fault="it is wrong")
     with pytest.warns(RuntimeWarning, match=r"portable.*Triton 3\.60, and it is wrong") as caught:
-        assert not any(choice.is_chosen(CPU) for _ in range(3))
+        assert not any(hopper_choice.is_chosen(CPU) for _ in range(3))
     assert len(caught) == 1
 
 
@@ -73,32 +77,38 @@ def test_the_trial_waits_for_the_end_of_a_capture(pretend, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
         with pytest.warns(RuntimeWarning, match="CUDA graph"):
-            assert not choice.is_chosen(CPU)
+            assert not hopper_choice.is_chosen(CPU)
     assert not trials
-    assert choice.is_chosen(CPU)
+    assert hopper_choice.is_chosen(CPU)
 
 
 def test_a_user_can_force_the_portable_kernels(pretend, monkeypatch):
     pretend()
     monkeypatch.setenv("PAGEDKV_KERNELS", "portable")
-    assert choice.why_not(CPU) == "PAGEDKV_KERNELS is 'portable'"
+    assert hopper_choice.why_not(CPU) == "PAGEDKV_KERNELS is 'portable'"
 
 
 def test_a_misspelt_choice_is_refused(monkeypatch):
     monkeypatch.setenv("PAGEDKV_KERNELS", "protable")
     with pytest.raises(BackendError, match="PAGEDKV_KERNELS must be 'auto' or 'portable'"):
-        choice.is_chosen(CPU)
+        hopper_choice.is_chosen(CPU)
 
 
 def test_forcing_ends_with_its_block_and_leaves_other_threads_alone(pretend):
     pretend()
     seen = []
-    with choice.forced(hopper=False):
-        thread = threading.Thread(target=lambda: seen.append(choice.is_chosen(CPU)))
+    with hopper_choice.forced(hopper=False):
+        thread = threading.Thread(target=lambda: seen.append(hopper_choice.is_chosen(CPU)))
         thread.start()
         thread.join()
-        seen.append(choice.is_chosen(CPU))
-    assert [*seen, choice.is_chosen(CPU)] == [True, False, True]
+        seen.append(hopper_choice.is_chosen(CPU))
+    assert [*seen, hopper_choice.is_chosen(CPU)] == [True, False, True]
+
+
+def test_the_trials_calls_are_ones_that_the_hopper_kernels_take():
+    calls = [hopper_trial._make_call(case, CPU) for case in hopper_trial.CASES.values()]
+    assert hopper_prefill.supports(calls[0])
+    assert hopper_mla.supports(calls[1])
 
 
 def broken():
@@ -122,23 +132,24 @@ def broken():
 )
 def test_the_trial_finds_wrong_results_and_errors(monkeypatch, result, fault):
     monkeypatch.setattr(
-        trial, "_attend", lambda _, hopper: result() if hopper else torch.ones(2, 8)
+        hopper_trial, "_attend", lambda _, hopper: result() if hopper else torch.ones(2, 8)
     )
-    assert trial.find_fault(CPU) == fault
+    assert hopper_trial.find_fault(CPU) == fault
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kernel", ["prefill", "MLA"])
 def test_the_trial_runs_both_kernels_on_the_card(device, monkeypatch, kernel):
-    from pagedkv.attention.hopper import mla, prefill
 
-    if reason := choice.why_not(device):
+    if reason := hopper_choice.why_not(device):
         pytest.skip(reason)
     monkeypatch.setattr(releases, "KNOWN", ("3.0",))
-    choice._verdicts.clear()
-    assert choice.is_chosen(device)
+    hopper_choice._verdicts.clear()
+    assert hopper_choice.is_chosen(device)
 
-    choice._verdicts.clear()
-    monkeypatch.setattr({"prefill": prefill, "MLA": mla}[kernel], "run", lambda *_, **__: broken())
+    hopper_choice._verdicts.clear()
+    monkeypatch.setattr(
+        {"prefill": hopper_prefill, "MLA": hopper_mla}[kernel], "run", lambda *_, **__: broken()
+    )
     with pytest.warns(RuntimeWarning, match=f"the one for {kernel} fails"):
-        assert not choice.is_chosen(device)
+        assert not hopper_choice.is_chosen(device)

@@ -11,7 +11,8 @@ from pagedkv.attention import paged_decode
 from tests.attention.reference import assert_close, make_batch
 
 pytest.importorskip("triton")
-from pagedkv.attention.hopper import choice, mla
+from pagedkv.attention.backends import hopper_choice
+from pagedkv.attention.launch import hopper_mla
 
 pytestmark = pytest.mark.gpu
 
@@ -21,10 +22,10 @@ RAGGED = [1, 0, 15, 16, 17, 63, 64, 65, 129, 700, 3001]
 
 @pytest.fixture(autouse=True)
 def through_the_kernel(device, monkeypatch):
-    if reason := choice.why_not(device):
+    if reason := hopper_choice.why_not(device):
         pytest.skip(reason)
-    run, runs = mla.run, []
-    monkeypatch.setattr(mla, "run", lambda *args: runs.append(run(*args)))
+    run, runs = hopper_mla.run, []
+    monkeypatch.setattr(hopper_mla, "run", lambda *args: runs.append(run(*args)))
     yield
     assert runs
 

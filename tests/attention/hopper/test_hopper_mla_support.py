@@ -8,8 +8,7 @@ from tests.attention.reference import FP8, make_batch
 from tests.offline import compiled_kernels
 
 pytest.importorskip("triton")
-from pagedkv.attention.hopper import choice, mla
-from pagedkv.attention.launch import split_kv
+from pagedkv.attention.launch import hopper_mla, split_kv
 
 
 def make_call(**options):
@@ -19,22 +18,12 @@ def make_call(**options):
     return Call(*batch.decode, None, out, torch.empty(out.shape[:2]), 0.1)
 
 
-@pytest.fixture
-def chosen():
-    with choice.forced(hopper=True):
-        yield
-
-
 @pytest.mark.parametrize(
     "options",
     [{}, {"heads": (128, 1)}, {"block_size": 48}, {"block_size": None}, {"dtype": torch.float16}],
 )
-def test_takes(chosen, options):
-    assert mla.supports(make_call(**options))
-
-
-def test_declines_without_the_card():
-    assert not mla.supports(make_call())
+def test_takes(options):
+    assert hopper_mla.supports(make_call(**options))
 
 
 DECLINED = {
@@ -57,14 +46,14 @@ DECLINED = {
 
 
 @pytest.mark.parametrize("change", DECLINED)
-def test_declines(chosen, change):
-    assert not mla.supports(DECLINED[change](make_call()))
+def test_declines(change):
+    assert not hopper_mla.supports(DECLINED[change](make_call()))
 
 
 def launches():
-    split_kv.decode(make_call(heads=(128, 1)), Splitting(num_splits=1))
+    split_kv.decode(make_call(heads=(128, 1)), Splitting(num_splits=1), hopper=True)
     contiguous = make_call(block_size=None, dtype=torch.float16)._replace(lse=None)
-    split_kv.decode(contiguous, Splitting(num_splits=1))
+    split_kv.decode(contiguous, Splitting(num_splits=1), hopper=True)
 
 
 @pytest.mark.sm_90

@@ -3,15 +3,15 @@
 import pytest
 import torch
 
-from pagedkv.attention import runtime
-from pagedkv.attention.hopper import prefill
+from pagedkv.attention.launch import hopper_prefill
+from pagedkv.gpu import runtime
 from tests.attention.hopper.calls import RAGGED, paged_call
 
 triton = pytest.importorskip("triton")
 
 import triton.language as tl  # noqa: E402
 
-from pagedkv.attention.hopper.plan import RECORD, Work, describe_item, find_record  # noqa: E402
+from pagedkv.attention.kernels.hopper.plan import RECORD, Work, describe_item, find_record  # noqa: E402
 
 
 @triton.jit
@@ -24,8 +24,8 @@ def list_items(plan, items, window, CONFIG: tl.constexpr):
 
 def planned(call, min_queries):
     """Every item of the call, and one more."""
-    config, device = prefill._configure(call), call.q.device
-    plan = prefill._plan(call, config, min_queries, call.capacity)
+    config, device = hopper_prefill._configure(call), call.q.device
+    plan = hopper_prefill._plan(call, config, min_queries, call.capacity)
     count = int(plan[0, 1]) + 1
     items = plan.new_empty(count, len(Work._fields))
     runtime.launch(list_items, (count,), device, plan, items, call.window, CONFIG=config)

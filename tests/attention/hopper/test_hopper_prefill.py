@@ -7,7 +7,8 @@ import random
 import pytest
 import torch
 
-from pagedkv.attention.hopper import choice, prefill
+from pagedkv.attention.backends import hopper_choice
+from pagedkv.attention.launch import hopper_prefill
 from tests.attention.hopper.calls import LONG_CONTEXTS, RAGGED, UNTOUCHED, dense_call, paged_call
 from tests.attention.reference import assert_close
 
@@ -45,14 +46,14 @@ def assert_right(call, min_queries=1):
 
 
 def check(call, min_queries=1):
-    assert prefill.supports(call)
-    prefill.run(call, min_queries=min_queries)
+    assert hopper_prefill.supports(call)
+    hopper_prefill.run(call, min_queries=min_queries)
     assert_right(call, min_queries)
 
 
 @pytest.fixture
 def hopper():
-    if reason := choice.why_not(torch.device("cuda", 0)):
+    if reason := hopper_choice.why_not(torch.device("cuda", 0)):
         pytest.skip(reason)
 
 
@@ -84,7 +85,7 @@ class TestSmallPages:
         check(call)
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
-            prefill.run(call, min_queries=1)
+            hopper_prefill.run(call, min_queries=1)
         for starts, lens in [
             ([0, 1, 1, 590], [3, 0, 601]),
             ([0, 0, 0, 0], [9, 9, 9]),
@@ -149,7 +150,7 @@ class TestShapes:
         check(call)
         first = call.out.clone()
         for _ in range(100):
-            prefill.run(call, min_queries=1)
+            hopper_prefill.run(call, min_queries=1)
             assert torch.equal(call.out, first)
 
     def test_windows_with_a_soft_cap(self):

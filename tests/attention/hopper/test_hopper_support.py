@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from pagedkv.attention.hopper import choice, prefill
+from pagedkv.attention.backends import triton_backend
+from pagedkv.attention.launch import hopper_prefill
 from tests.attention.hopper.calls import RAGGED, dense_call, paged_call
 from tests.offline import compiled_kernels
 
@@ -11,18 +12,13 @@ pytest.importorskip("triton")
 
 
 @pytest.fixture
-def call(monkeypatch):
-    monkeypatch.setattr(choice, "is_chosen", lambda device: True)
+def call():
     return paged_call([(20, 40)], device="cpu")
 
 
-def test_declines_without_the_card():
-    assert not prefill.supports(paged_call([(20, 40)], device="cpu"))
-
-
 def test_takes_paged_and_dense_calls(call):
-    assert prefill.supports(call)
-    assert prefill.supports(dense_call(1, 5, 9, device="cpu"))
+    assert hopper_prefill.supports(call)
+    assert hopper_prefill.supports(dense_call(1, 5, 9, device="cpu"))
 
 
 DECLINED = {
@@ -44,16 +40,18 @@ DECLINED = {
 
 @pytest.mark.parametrize("change", DECLINED)
 def test_declines(call, change):
-    assert not prefill.supports(call._replace(**DECLINED[change](call)))
+    assert not hopper_prefill.supports(call._replace(**DECLINED[change](call)))
 
 
 def launches():
-    prefill.run(paged_call(RAGGED, device="cpu", window=4, soft_cap=2.0), min_queries=1)
-    prefill.run(paged_call(RAGGED, device="cpu", dims=(256, 256)), min_queries=1)
-    prefill.run(dense_call(2, 3, 128, device="cpu"), min_queries=1)
+    # The choice of kernels on this card, and all that a call then launches
+    triton_backend.prefill(paged_call(RAGGED, device="cpu", window=4, soft_cap=2.0))
+    hopper_prefill.run(paged_call(RAGGED, device="cpu", dims=(256, 256)), min_queries=1)
+    hopper_prefill.run(dense_call(2, 3, 128, device="cpu"), min_queries=1)
 
 
 @pytest.mark.sm_90
 def test_compiles_and_fits_shared_memory():
     names = compiled_kernels("sm_90", "tests.attention.hopper.test_hopper_support:launches")
-    assert names == {"plan_prefill", "hopper_prefill", "merge_parts"}
+    assert names >= {"plan_prefill", "hopper_prefill", "merge_parts"}
+    assert "ragged_kernel" not in names

@@ -2,7 +2,7 @@ import pytest
 
 pytest.importorskip("triton")
 
-from pagedkv.attention.sharing import tiles
+from pagedkv.attention.tiles import prefixes as tiles
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from pagedkv.attention import paged_decode
-from pagedkv.attention.sharing.tiles import MAX_ROWS
+from pagedkv.attention.tiles.prefixes import MAX_ROWS
 from tests.attention.reference import FP8, assert_close, make_plan
 from tests.attention.sharing.families import found_stacks, make_family, random_rows
 

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from pagedkv.attention import DecodePlan
+from pagedkv.attention.kernels.prefixes.find import LEVELS
 from pagedkv.attention.kernels.schedule import Item, Merge
-from pagedkv.attention.sharing import tiles
-from pagedkv.attention.sharing.find import LEVELS
+from pagedkv.attention.tiles import prefixes as tiles
 from pagedkv.errors import InvalidArgumentError
 from tests.attention.sharing.families import found_stacks, random_rows
 

@@ -2,8 +2,8 @@
 
 import torch
 
-from pagedkv.attention import runtime
 from pagedkv.engine.layers import Linear, Norm, Rope, fused
+from pagedkv.gpu import runtime
 
 
 def empty(*shape, dtype=torch.bfloat16):

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from pagedkv.attention import runtime
 from pagedkv.engine.layers import Linear, Norm, tiles, twins
+from pagedkv.gpu import runtime
 from tests import offline
 
 fused = pytest.importorskip("pagedkv.engine.layers.fused")

@@ -7,8 +7,8 @@ are computed transposed, since tensor cores want 64 rows on the left but take fe
 import triton
 import triton.language as tl
 
-from pagedkv.attention.kernels.pdl import release_successor, wait_for_predecessor
 from pagedkv.engine.layers.kernels.rowwise import silu
+from pagedkv.gpu.pdl import release_successor, wait_for_predecessor
 
 
 @triton.jit

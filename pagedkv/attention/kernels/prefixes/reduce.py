@@ -1,0 +1,103 @@
+"""Split-KV's second stage, where some rows have parts from stacks too."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from pagedkv.attention.kernels.reduce import cut_team, reduce_row
+from pagedkv.attention.kernels.schedule import NONE, RECORD_SIZE, load_merge
+from pagedkv.attention.kernels.softmax import LOWEST, MINUS_INF, State, normalise, store_result
+from pagedkv.attention.kernels.views import Partials, Results
+from pagedkv.gpu.pdl import release_successor, wait_for_predecessor
+
+
+class RowParts(NamedTuple):
+    """Two runs of slots: among the stacks' partial results, and among split-KV's."""
+
+    num_shared: Any  # NONE if the row is in no stack
+    first_shared: Any
+    num_own: Any
+    first_own: Any
+
+
+@triton.jit(do_not_specialize=["num_cuts", "per_cut", "num_rows"])
+def reduce_stacked_kernel(
+    shared: Partials,
+    own: Partials,
+    row_parts: tl.tensor,
+    merges: tl.tensor,
+    results: Results,
+    num_rows: tl.tensor,
+    num_cuts: tl.tensor,
+    per_cut: tl.tensor,
+    L: tl.constexpr,
+    HEADS: tl.constexpr,
+    PARTS: tl.constexpr,
+    TILE: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """Each program serves some heads of a stacked row, and a cut as in `reduce_kernel`.
+
+    Split-KV released this kernel only after the stacks had ended, so their parts are merged while
+    it runs, before its keys drive them out of L2.
+    """
+    PER_ROW: tl.constexpr = (L.num_heads + HEADS - 1) // HEADS
+    release_successor(PDL)
+    program = tl.program_id(0)
+    row, heads = program // PER_ROW, program % PER_ROW * HEADS + tl.arange(0, HEADS)
+    parts = _load_row_parts(row_parts, row, row < num_rows)
+    cut = load_merge(merges, tl.minimum(program // per_cut, num_cuts))  # the last is never a cut
+
+    if parts.num_shared != NONE:
+        state = State(
+            tl.zeros([HEADS, L.v_tile], tl.float32),
+            tl.full([HEADS], LOWEST, tl.float32),
+            tl.zeros([HEADS], tl.float32),
+        )
+        state = _add_parts(state, shared, parts.first_shared, parts.num_shared, heads, L, PARTS)
+        wait_for_predecessor(PDL)
+        state = _add_parts(state, own, parts.first_own, parts.num_own, heads, L, PARTS)
+        factor, lse = normalise(state.largest, state.total)
+        result = state.acc * factor[:, None], lse
+        store_result(results, (0, row, heads), heads < L.num_heads, result, L)
+    if (cut.num_parts != NONE) | (program == 0):  # the others make room for the next kernel
+        wait_for_predecessor(PDL)
+        reduce_row(own, cut, cut_team(cut, program % per_cut, per_cut), results, L, 1, TILE)
+
+
+@triton.jit
+def _load_row_parts(records: tl.tensor, row: tl.tensor, valid: tl.tensor) -> RowParts:
+    at = records + row * RECORD_SIZE
+    return RowParts(
+        tl.load(at, mask=valid, other=NONE),
+        tl.load(at + 1, mask=valid),
+        tl.load(at + 2, mask=valid),
+        tl.load(at + 3, mask=valid),
+    )
+
+
+@triton.jit
+def _add_parts(
+    state: State,
+    partials: Partials,
+    first_slot: tl.tensor,
+    num_parts: tl.tensor,
+    heads: tl.tensor,
+    L: tl.constexpr,
+    PARTS: tl.constexpr,
+) -> State:
+    """An online softmax in which each part is a key, and its log-sum-exp the score."""
+    acc, largest, total = state
+    for first in range(0, num_parts, PARTS):
+        parts = first + tl.arange(0, PARTS)[:, None]
+        present = (parts < num_parts) & (heads < L.num_heads)[None, :]  # [parts, heads]
+        index = (first_slot + parts).to(tl.int64) * L.num_heads + heads[None, :]
+        elements = partials.out + index[:, :, None] * L.v_tile + tl.arange(0, L.v_tile)
+        outs = tl.load(elements, mask=present[:, :, None], other=0.0)
+        lse = tl.load(partials.lse + index, mask=present, other=MINUS_INF)
+        new_largest = tl.maximum(largest, tl.max(lse, 0))
+        weights, decay = tl.exp2(lse - new_largest[None, :]), tl.exp2(largest - new_largest)
+        acc = acc * decay[:, None] + tl.sum(weights[:, :, None] * outs, 0)
+        largest, total = new_largest, total * decay + tl.sum(weights, 0)
+    return State(acc, largest, total)
