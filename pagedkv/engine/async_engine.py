@@ -14,10 +14,10 @@ from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequenc
 from typing import Any, TypeVar
 
 from pagedkv.engine import keywords
+from pagedkv.engine.checks import is_integer
 from pagedkv.engine.engine_args import FromEngineArgs
 from pagedkv.engine.lanes import ITEM_SIZE, Lanes, size_of
 from pagedkv.engine.llm_engine import EngineStats, LLMEngine
-from pagedkv.engine.options import is_integer
 from pagedkv.engine.outputs import RequestOutput
 from pagedkv.engine.prompts import PromptType
 from pagedkv.engine.request import Request

@@ -8,9 +8,9 @@ from torch import Tensor
 from pagedkv.attention import DecodePlan, paged_decode, paged_prefill, write_kv
 from pagedkv.attention.sampled import exact_lengths, sample_long_rows
 from pagedkv.cache import KVCache
+from pagedkv.engine.inputs import Batch, Shape
 from pagedkv.engine.layers import Rope, rope_and_write_kv
 from pagedkv.engine.policy import AttentionPolicy
-from pagedkv.engine.rows import Batch, Shape
 from pagedkv.engine.sampling.sampler import Sampler
 from pagedkv.errors import InvalidArgumentError
 

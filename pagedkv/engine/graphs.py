@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
-from pagedkv.engine.options import Limits
-from pagedkv.engine.rows import Shape
+from pagedkv.engine.inputs import Shape
+from pagedkv.engine.limits import Limits
 from pagedkv.scheduler import Step
 
 # Matrix products work on tiles of this many tokens, and a partly filled one is no faster.

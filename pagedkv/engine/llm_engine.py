@@ -20,9 +20,10 @@ from pagedkv.cache import BlockTableManager
 from pagedkv.engine import keywords
 from pagedkv.engine.chat.reader import ChatReader
 from pagedkv.engine.engine_args import FromEngineArgs
+from pagedkv.engine.limits import Limits
 from pagedkv.engine.model import LoadedModel, load_model, read_sampling_defaults
 from pagedkv.engine.modes import loading_modes
-from pagedkv.engine.options import EngineOptions, Limits
+from pagedkv.engine.options import EngineOptions
 from pagedkv.engine.outputs import RequestOutput, RequestState
 from pagedkv.engine.policy import AttentionPolicy
 from pagedkv.engine.pool import allocated_bytes, start_runner

@@ -6,8 +6,9 @@ import torch
 
 from pagedkv.attention import DecodePlan, backends
 from pagedkv.attention.tiles import prefixes as tiles
+from pagedkv.engine.limits import Limits
 from pagedkv.engine.model import LoadedModel
-from pagedkv.engine.options import EngineOptions, Limits
+from pagedkv.engine.options import EngineOptions
 from pagedkv.errors import BackendError
 from pagedkv.scheduler import Step
 

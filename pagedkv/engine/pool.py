@@ -7,8 +7,9 @@ import torch
 from pagedkv.cache import host_memory
 from pagedkv.cache.allocator import MAX_NUM_BLOCKS
 from pagedkv.cache.storage import CacheTooLargeError
+from pagedkv.engine.limits import Limits
 from pagedkv.engine.model import LoadedModel
-from pagedkv.engine.options import EngineOptions, Limits
+from pagedkv.engine.options import EngineOptions
 from pagedkv.engine.runner import Runner
 from pagedkv.engine.sampling.params import count_logprobs
 from pagedkv.errors import InvalidArgumentError

@@ -9,8 +9,7 @@ import numpy as np
 import torch
 
 from pagedkv.engine import keywords
-from pagedkv.engine.chat.messages import kind_of
-from pagedkv.engine.options import is_integer
+from pagedkv.engine.checks import is_integer, kind_of
 from pagedkv.errors import ContextLengthError, InvalidArgumentError
 
 PromptType = str | Sequence[int] | Mapping[str, Any]

@@ -5,41 +5,15 @@ gathered on the device, where the token that the previous step sampled already l
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pagedkv.engine.options import Limits
+from pagedkv.engine.inputs import Batch, Shape
+from pagedkv.engine.limits import Limits
 from pagedkv.errors import InvalidArgumentError
 from pagedkv.scheduler import Step
-
-
-class Shape(NamedTuple):
-    """The sizes of a batch, padding included. One CUDA graph serves one shape."""
-
-    num_tokens: int
-    num_entries: int
-    is_decode: bool  # each entry has one token and samples
-    shares_prefixes: bool = False  # decoding entries attend once to the blocks they have in common
-
-
-class Batch(NamedTuple):
-    """Views of buffers that never move. A padding entry has no tokens and no keys."""
-
-    token_ids: Tensor  # [tokens]
-    positions: Tensor  # [tokens]
-    slots: Tensor  # [tokens]; -1 for padding
-    block_tables: Tensor  # [entries, max blocks]
-    rows: Tensor  # [entries]
-    seq_lens: Tensor  # [entries]
-    query_starts: Tensor  # [entries + 1]
-    sample_rows: Tensor  # [entries]; -1 for an entry that does not sample
-    sample_indices: Tensor  # [entries]; the token whose logits the entry samples from
-    sample_cells: Tensor  # [entries]; the cell that receives the sampled token
-    decode_lens: Tensor  # [entries]; as `seq_lens`, but 0 for a chunk of a prompt
-
 
 _NUM_UPLOADED_FIELDS = 7  # the last fields of `Batch`
 

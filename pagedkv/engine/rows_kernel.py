@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pagedkv.engine.rows import Batch
+from pagedkv.engine.inputs import Batch
 from pagedkv.gpu import runtime
 
 

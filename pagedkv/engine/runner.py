@@ -10,14 +10,15 @@ from torch import Tensor
 from pagedkv.cache import KVCache
 from pagedkv.engine.attend import PagedAttend
 from pagedkv.engine.graphs import Buckets, Graphs
+from pagedkv.engine.inputs import Shape
+from pagedkv.engine.limits import Limits
+from pagedkv.engine.logprobs import PROMPT_CHUNK_TOKENS, LogprobTensors, prompt_logprobs
 from pagedkv.engine.model import LoadedModel
 from pagedkv.engine.model.decoder import Decoder
 from pagedkv.engine.modes import overrides
-from pagedkv.engine.options import Limits
 from pagedkv.engine.policy import AttentionPolicy
 from pagedkv.engine.request import Request
-from pagedkv.engine.rows import DeviceRows, Shape
-from pagedkv.engine.sampling.logprobs import PROMPT_CHUNK_TOKENS, LogprobTensors, prompt_logprobs
+from pagedkv.engine.rows import DeviceRows
 from pagedkv.engine.sampling.rows import RowSetup
 from pagedkv.engine.sampling.sampler import Sampler
 from pagedkv.engine.scoring import PromptScores, Scorer

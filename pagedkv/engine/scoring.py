@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from pagedkv.engine.logprobs import LogprobTensors, prompt_logprobs, token_logprobs
 from pagedkv.engine.model import Model
 from pagedkv.engine.request import Request
 from pagedkv.engine.rows import DeviceRows
-from pagedkv.engine.sampling.logprobs import LogprobTensors, prompt_logprobs, token_logprobs
 from pagedkv.scheduler import Admission, Step
 
 

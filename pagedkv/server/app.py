@@ -17,7 +17,7 @@ from fastapi.responses import JSONResponse
 from starlette.requests import ClientDisconnect
 
 from pagedkv.engine.async_engine import AsyncLLMEngine
-from pagedkv.engine.options import is_integer
+from pagedkv.engine.checks import is_integer
 from pagedkv.engine.sampling import SamplingParams
 from pagedkv.engine.text.vocabulary import Vocabulary
 from pagedkv.errors import EngineStoppedError, InvalidArgumentError

@@ -10,9 +10,10 @@ import torch
 from pagedkv import LLM, LLMEngine, SamplingParams
 from pagedkv.engine import pool
 from pagedkv.engine.graphs import Buckets
+from pagedkv.engine.limits import Limits
+from pagedkv.engine.logprobs import LogprobTensors
 from pagedkv.engine.model import load_model
-from pagedkv.engine.options import EngineOptions, Limits
-from pagedkv.engine.sampling.logprobs import LogprobTensors
+from pagedkv.engine.options import EngineOptions
 from pagedkv.errors import InvalidArgumentError
 
 SMALL = {"max_num_seqs": 50, "max_num_batched_tokens": 100, "max_model_len": 256, "block_size": 16}

@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from pagedkv.cache import BlockTableManager
-from pagedkv.engine.options import Limits
-from pagedkv.engine.rows import DeviceRows, Shape
+from pagedkv.engine.inputs import Shape
+from pagedkv.engine.limits import Limits
+from pagedkv.engine.rows import DeviceRows
 from pagedkv.scheduler import PENDING_TOKEN, Scheduler
 from tests import offline
 

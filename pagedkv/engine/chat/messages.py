@@ -4,6 +4,7 @@ import reprlib
 from collections.abc import Mapping
 from typing import Any
 
+from pagedkv.engine.checks import kind_of
 from pagedkv.errors import InvalidArgumentError
 
 Message = dict[str, Any]
@@ -42,10 +43,6 @@ def with_function(call: dict[str, Any], **fields: Any) -> dict[str, Any]:
     """A copy of a tool call, with another name or other arguments."""
     function = function_of(call) | fields
     return call | {"function": function} if "function" in call else function
-
-
-def kind_of(value: object) -> str:
-    return f"a value of type {type(value).__name__}"
 
 
 def _read_message(given: Any, name: str) -> Message:

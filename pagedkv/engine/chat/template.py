@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pagedkv.engine.chat.messages import kind_of
+from pagedkv.engine.checks import is_template, kind_of
 from pagedkv.errors import InvalidArgumentError
 
 _OPTIONS: dict[str, tuple[Any, str]] = {
@@ -60,7 +60,3 @@ def read_template(given: Any, named_templates: Any) -> str:
     if not is_template(source):
         raise InvalidArgumentError(f"chat_template: {path} holds no Jinja template")
     return source
-
-
-def is_template(source: object) -> bool:
-    return isinstance(source, str) and ("{{" in source or "{%" in source)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from pagedkv.engine.checks import is_integer
 from pagedkv.engine.model import toy
 from pagedkv.engine.model.checkpoint import GENERATION_CONFIG, Checkpoint
 from pagedkv.engine.model.config import DTYPE_NAMES, DTYPES, DecoderConfig, read_config
@@ -13,7 +14,7 @@ from pagedkv.engine.model.decoder import Decoder
 from pagedkv.engine.model.protocols import Model
 from pagedkv.engine.model.tokenizer import read_tokenizer, resolve_tokenizer
 from pagedkv.engine.model.weights import random_weights, read_weights
-from pagedkv.engine.options import LOAD_FORMATS, is_integer, resolve_device
+from pagedkv.engine.options import LOAD_FORMATS, resolve_device
 from pagedkv.errors import InvalidArgumentError
 
 MODEL_SIZES = ("num_layers", "num_heads", "num_kv_heads", "head_dim", "vocab_size", "max_model_len")

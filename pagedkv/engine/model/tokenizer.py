@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from pagedkv.engine.chat.template import is_template
+from pagedkv.engine.checks import is_template
 from pagedkv.engine.model import toy
 from pagedkv.engine.model.checkpoint import (
     BPE_VOCABULARY,

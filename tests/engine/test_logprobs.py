@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from pagedkv.engine.sampling import logprobs
+from pagedkv.engine import logprobs
 
 
 def entries(scored, count):

@@ -1,0 +1,60 @@
+"""The engine's sizes, and their defaults for a device and a model."""
+
+import dataclasses
+
+import torch
+
+from pagedkv.engine.model import Model
+from pagedkv.engine.options import EngineOptions
+from pagedkv.errors import InvalidArgumentError
+
+GPU_BLOCK_SIZE = 128
+CPU_BLOCK_SIZE = 16
+GPU_TOKEN_BUDGET = 4096
+# A wide model's products reach full speed with fewer tokens. Its prompts are then spread over more
+# steps, whose decodes get the weights for free.
+WIDE_MODEL_TOKEN_BUDGET = 1024
+WIDE_MODEL_WIDTH = 4096  # of all query heads together
+CPU_TOKEN_BUDGET = 1024
+GPU_MAX_NUM_SEQS = 256
+CPU_MAX_NUM_SEQS = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    """The sizes that buffers and graphs are built for."""
+
+    block_size: int
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+
+    @classmethod
+    def choose(cls, options: EngineOptions, device: torch.device, model: Model) -> "Limits":
+        """Fill in the defaults for this device and model."""
+        model_len = model.max_model_len
+        if (options.max_model_len or 0) > model_len:
+            raise InvalidArgumentError(
+                f"max_model_len is {options.max_model_len:,}, but the model's limit is "
+                f"{model_len:,}"
+            )
+        on_gpu = device.type == "cuda"
+        num_seqs = options.max_num_seqs or (GPU_MAX_NUM_SEQS if on_gpu else CPU_MAX_NUM_SEQS)
+        budget = options.max_num_batched_tokens or max(_token_budget(on_gpu, model), num_seqs)
+        return cls(
+            block_size=options.block_size or (GPU_BLOCK_SIZE if on_gpu else CPU_BLOCK_SIZE),
+            max_model_len=options.max_model_len or model_len,
+            max_num_seqs=min(num_seqs, budget),  # each sequence of a step takes a token or more
+            max_num_batched_tokens=budget,
+        )
+
+    @property
+    def max_blocks_per_seq(self) -> int:
+        return -(-self.max_model_len // self.block_size)
+
+
+def _token_budget(on_gpu: bool, model: Model) -> int:
+    if not on_gpu:
+        return CPU_TOKEN_BUDGET
+    is_wide = model.num_heads * model.head_dim >= WIDE_MODEL_WIDTH
+    return WIDE_MODEL_TOKEN_BUDGET if is_wide else GPU_TOKEN_BUDGET
