@@ -16,13 +16,13 @@ from typing import Any, TypeVar
 from pagedkv.engine import keywords
 from pagedkv.engine.checks import is_integer
 from pagedkv.engine.engine_args import FromEngineArgs
-from pagedkv.engine.lanes import ITEM_SIZE, Lanes, size_of
 from pagedkv.engine.llm_engine import EngineStats, LLMEngine
 from pagedkv.engine.outputs import RequestOutput
 from pagedkv.engine.prompts import PromptType
 from pagedkv.engine.request import Request
 from pagedkv.engine.sampling import RequestOutputKind, SamplingParams
 from pagedkv.engine.stream import OutputStream
+from pagedkv.engine.tokenizer_threads import ITEM_SIZE, TokenizerThreads, size_of
 from pagedkv.engine.worker import Ticket, Worker
 from pagedkv.errors import InvalidArgumentError
 
@@ -49,7 +49,7 @@ class AsyncLLMEngine(FromEngineArgs):
         if (tokenizer := self._engine.get_tokenizer()) is not None:
             # The first call may change the tokenizer's settings, which no two threads may do.
             tokenizer.encode("a")
-        self._tokenizers = Lanes()
+        self._tokenizers = TokenizerThreads()
         self._worker = Worker(self._engine, max_queue_size)
         weakref.finalize(self, self._worker.stop)  # also runs when the interpreter exits
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from pagedkv.attention import DecodePlan, paged_decode, paged_prefill, write_kv
 from pagedkv.attention.sampled import exact_lengths, sample_long_rows
 from pagedkv.cache import KVCache
-from pagedkv.engine.inputs import Batch, Shape
+from pagedkv.engine.inputs import ModelInputs, Shape
 from pagedkv.engine.layers import Rope, rope_and_write_kv
 from pagedkv.engine.policy import AttentionPolicy
 from pagedkv.engine.sampling.sampler import Sampler
@@ -19,7 +19,12 @@ class PagedAttend:
     """The `Attend` of one forward pass."""
 
     def __init__(
-        self, cache: KVCache, batch: Batch, shape: Shape, policy: AttentionPolicy, sampler: Sampler
+        self,
+        cache: KVCache,
+        batch: ModelInputs,
+        shape: Shape,
+        policy: AttentionPolicy,
+        sampler: Sampler,
     ) -> None:
         self._cache = cache
         self._batch = batch

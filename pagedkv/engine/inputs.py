@@ -14,7 +14,7 @@ class Shape(NamedTuple):
     shares_prefixes: bool = False  # decoding entries attend once to the blocks they have in common
 
 
-class Batch(NamedTuple):
+class ModelInputs(NamedTuple):
     """Views of buffers that never move. A padding entry has no tokens and no keys."""
 
     token_ids: Tensor  # [tokens]

@@ -63,7 +63,7 @@ def choose_num_blocks(
     # A step's memory is needed twice: in the graphs' pool, and outside it for logprobs.
     num_logprobs = count_logprobs(options.max_logprobs, loaded.model.vocab_size)
     needed = used_bytes + 2 * _step_bytes(runner, num_logprobs, device)
-    # The rehearsal scores one chunk of tokens. A step may score all, in chunks that it then joins.
+    # The profiling run scores one chunk of tokens. A step may score all, and then join the chunks.
     needed += 2 * limits.max_num_batched_tokens * (1 + num_logprobs) * LOGPROB_BYTES
     needed += loaded.model.num_layers * GRAPH_BYTES_PER_LAYER
     free, total = torch.cuda.mem_get_info(device)
@@ -103,7 +103,7 @@ def _step_bytes(runner: Runner, num_logprobs: int, device: torch.device) -> int:
     # Reserved memory only grows, so it shows the peak without resetting the host's statistics.
     torch.cuda.empty_cache()
     before = torch.cuda.memory_reserved(device)
-    runner.rehearse(num_logprobs)
+    runner.profile_run(num_logprobs)
     runner.synchronize()
     peak = torch.cuda.memory_reserved(device)
     torch.cuda.empty_cache()

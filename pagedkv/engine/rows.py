@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pagedkv.engine.inputs import Batch, Shape
+from pagedkv.engine.inputs import ModelInputs, Shape
 from pagedkv.engine.limits import Limits
 from pagedkv.errors import InvalidArgumentError
 from pagedkv.scheduler import Step
 
-_NUM_UPLOADED_FIELDS = 7  # the last fields of `Batch`
+_NUM_UPLOADED_FIELDS = 7  # the last fields of `ModelInputs`
 
 
 class DeviceRows:
@@ -45,7 +45,7 @@ class DeviceRows:
             self._zeros(limits.max_num_batched_tokens, dtype=torch.int64) for _ in range(3)
         ]
         self._block_tables = self._zeros(num_rows, width)
-        self._gather: Callable[[Tensor, Tensor, Batch, int], None] = gather_inputs
+        self._gather: Callable[[Tensor, Tensor, ModelInputs, int], None] = gather_inputs
         if use_triton:
             from pagedkv.engine import rows_kernel
 
@@ -59,19 +59,19 @@ class DeviceRows:
             self._cells.index_put_((cells,), values)
         self._entries.copy_(self._stage(self._describe(step)), non_blocking=True)
 
-    def gather(self, shape: Shape) -> Batch:
+    def gather(self, shape: Shape) -> ModelInputs:
         """The inputs of the uploaded step, padded to `shape`. A CUDA graph can capture this."""
         token_ids, positions, slots = (field[: shape.num_tokens] for field in self._token_fields)
         rows, seq_lens, _, *other_fields = self._entries[:, : shape.num_entries]
         query_starts = self._entries[2, : shape.num_entries + 1]
         tables = self._block_tables[: shape.num_entries]
-        batch = Batch(
+        batch = ModelInputs(
             token_ids, positions, slots, tables, rows, seq_lens, query_starts, *other_fields
         )
         self._gather(self._tokens, self._blocks, batch, self._limits.block_size)
         return batch
 
-    def append(self, batch: Batch, tokens: Tensor) -> None:
+    def append(self, batch: ModelInputs, tokens: Tensor) -> None:
         """Put the tokens sampled for the first entries at the ends of their rows."""
         self._cells.index_put_((batch.sample_cells[: len(tokens)],), tokens.int())
 
@@ -126,7 +126,7 @@ class DeviceRows:
         return torch.zeros(size, dtype=dtype, device=self._device)
 
 
-def gather_inputs(tokens: Tensor, blocks: Tensor, batch: Batch, block_size: int) -> None:
+def gather_inputs(tokens: Tensor, blocks: Tensor, batch: ModelInputs, block_size: int) -> None:
     """Fill in the batch's `token_ids`, `positions`, `slots` and `block_tables`."""
     index = torch.arange(len(batch.token_ids), dtype=torch.int32, device=tokens.device)
     ends = batch.query_starts[1:]

@@ -4,11 +4,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pagedkv.engine.inputs import Batch
+from pagedkv.engine.inputs import ModelInputs
 from pagedkv.gpu import runtime
 
 
-def gather_inputs(tokens: Tensor, blocks: Tensor, batch: Batch, block_size: int) -> None:
+def gather_inputs(tokens: Tensor, blocks: Tensor, batch: ModelInputs, block_size: int) -> None:
     """Table entries past a sequence's last block are left as they were."""
     runtime.launch(
         _gather_inputs,

@@ -72,7 +72,7 @@ class Runner:
         sizes = (model.num_layers, self._limits.block_size, model.num_kv_heads, model.head_dim)
         return KVCache.bytes_per_block(*sizes, dtype=self._policy.kv_dtype)
 
-    def rehearse(self, max_logprobs: int) -> None:
+    def profile_run(self, max_logprobs: int) -> None:
         """Run the step that needs most memory: every token, every row, and logprobs on top."""
         limits, shares = self._limits, self._policy.may_share
         with self._on_device():

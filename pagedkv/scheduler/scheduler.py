@@ -11,10 +11,10 @@ from pagedkv.cache import BlockTableManager
 from pagedkv.cache.checks import as_ids, as_integer, check_hashable
 from pagedkv.cache.prefix import Prefix, Salt, root_key
 from pagedkv.errors import ContextLengthError, InvalidArgumentError, OutOfBlocksError
-from pagedkv.scheduler.batch import Batch
-from pagedkv.scheduler.draft import Draft
+from pagedkv.scheduler.batcher import Batcher
 from pagedkv.scheduler.request import Epoch, Request, Sequence
 from pagedkv.scheduler.step import NO_TOKEN, Step, Updates
+from pagedkv.scheduler.step_builder import StepBuilder
 
 MAX_SAMPLES = 2**16
 
@@ -65,7 +65,7 @@ class Scheduler:
         )
         self.max_model_len = as_integer("max_model_len", max_model_len, low=2)
         self._requests: dict[Hashable, Request] = {}
-        self._batch = self._new_batch()
+        self._batcher = self._new_batcher()
         self._in_flight: deque[Step] = deque()
         self._committing: tuple[Step, Updates] | None = None  # outlives an interrupt
         self._arrivals = itertools.count()
@@ -132,9 +132,11 @@ class Scheduler:
 
     def schedule(self) -> Step | None:
         """The next step, or `None` if there are no requests or all wait for a step in flight."""
-        draft = Draft(self._batch.rows, self.max_num_batched_tokens)
-        self._batch.fill(draft)
-        step = draft.finish(self.tables.block_size, self._batch.num_shared_blocks, self._in_flight)
+        builder = StepBuilder(self._batcher.rows, self.max_num_batched_tokens)
+        self._batcher.fill(builder)
+        step = builder.finish(
+            self.tables.block_size, self._batcher.num_shared_blocks, self._in_flight
+        )
         if step is not None:
             self._in_flight.append(step)
             self._count_prompts(step)
@@ -197,9 +199,9 @@ class Scheduler:
         }
         self._in_flight.clear()
         self.tables.reset()
-        num_preemptions = self._batch.num_preemptions
-        self._batch = self._new_batch()
-        self._batch.num_preemptions = num_preemptions
+        num_preemptions = self._batcher.num_preemptions
+        self._batcher = self._new_batcher()
+        self._batcher.num_preemptions = num_preemptions
         self._num_sequences = 0
         for request in self._requests.values():
             self._enqueue(request)
@@ -207,19 +209,19 @@ class Scheduler:
         return list(lost)
 
     def stats(self) -> SchedulerStats:
-        num_running = len(self._batch.running)
+        num_running = len(self._batcher.running)
         return SchedulerStats(
             num_running=num_running,
             num_waiting=self._num_sequences - num_running,
-            num_preemptions=self._batch.num_preemptions,
+            num_preemptions=self._batcher.num_preemptions,
             num_prompt_tokens=self._num_prompt_tokens,
             num_cached_tokens=self._num_cached_tokens,
             num_generated_tokens=self._num_generated_tokens,
         )
 
-    def _new_batch(self) -> Batch:
+    def _new_batcher(self) -> Batcher:
         # With no more rows than tokens, every running sequence can decode in every step.
-        return Batch(self.tables, min(self.max_num_seqs, self.max_num_batched_tokens))
+        return Batcher(self.tables, min(self.max_num_seqs, self.max_num_batched_tokens))
 
     def _new_request(
         self,
@@ -273,7 +275,7 @@ class Scheduler:
             sequence.epoch = None
             if not sequence.output:
                 request.unstarted.add(sample)
-            self._batch.waiting.push(sequence)
+            self._batcher.waiting.push(sequence)
         request.unstarted.intersection_update(request.unfinished)
         self._num_sequences += len(request.unfinished)
 
@@ -292,13 +294,13 @@ class Scheduler:
             sequence = epoch.sequence
             if sequence.epoch is not epoch:
                 continue
-            self._batch.commit(epoch, step.start_positions[entry] + step.query_lens[entry])
+            self._batcher.commit(epoch, step.start_positions[entry] + step.query_lens[entry])
             if epoch.num_committed == sequence.request.max_length:
                 updates._fields += sequence.request.id, sequence.sample, NO_TOKEN, "length", entry
                 self._finish(sequence)
 
     def _append_tokens(self, step: Step, tokens: Iterable[int], updates: Updates) -> None:
-        rows = self._batch.rows
+        rows = self._batcher.rows
         entries = zip(itertools.count(), tokens, step.rows, step._epochs)
         for entry, token_id, row, epoch in entries:
             if rows.epochs[row] is not epoch:
@@ -317,9 +319,9 @@ class Scheduler:
         sequence, size = epoch.sequence, self.tables.block_size
         length = sequence.length  # all of these tokens are written now. The new one is not.
         if length % size == 0 or length == epoch.num_admitted:
-            self._batch.commit(epoch, length)
+            self._batcher.commit(epoch, length)
         limit = min((length // size + 1) * size, epoch.num_to_compute)
-        self._batch.rows.output_limits[epoch.row] = limit - len(sequence.request.prompt)
+        self._batcher.rows.output_limits[epoch.row] = limit - len(sequence.request.prompt)
         return sequence.append(token_id)
 
     def _finish(self, sequence: Sequence) -> None:
@@ -328,7 +330,7 @@ class Scheduler:
         if not request.unfinished:
             del self._requests[request.id]
         self._num_sequences -= 1
-        self._batch.remove(sequence)
+        self._batcher.remove(sequence)
 
     def _half_committed_ids(self) -> list[Hashable]:
         if self._committing is None:

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from pagedkv import LLM, AsyncLLMEngine, QueueFullError, RequestOutputKind, SamplingParams
-from pagedkv.engine.lanes import LANE_LIMITS, size_of
 from pagedkv.engine.prompts import PromptReader
+from pagedkv.engine.tokenizer_threads import SIZE_LIMITS, size_of
 from pagedkv.errors import EngineStoppedError, InvalidArgumentError
 from tests.engine.gated import SMALL, GatedToy, until
 
@@ -217,7 +217,7 @@ def test_long_prompts_do_not_hold_up_short_ones(engine, monkeypatch, kind):
 def test_any_value_has_a_size_even_one_that_holds_itself():
     endless = []
     endless.append(endless)
-    assert size_of(endless) > LANE_LIMITS[-1]
+    assert size_of(endless) > SIZE_LIMITS[-1]
     assert size_of(None, 7, torch.tensor(7)) == 0
     assert size_of([1] * 800) == size_of(torch.ones(800)) == size_of("a" * 100) == 100
 

@@ -241,7 +241,7 @@ class TestEnding:
         for request_id in range(100):
             scheduler.add(request_id, [1], max_tokens=1)
             scheduler.abort(request_id)
-        assert len(scheduler._batch.waiting._heap) < 5
+        assert len(scheduler._batcher.waiting._heap) < 5
 
 
 class TestSharing:

@@ -83,12 +83,12 @@ def test_offsets_point_into_the_text(live, stream, token_id, fields, text, token
 
 
 def test_tokens_that_read_alike_keep_their_own_logprobs(live):
-    twins = word_marks().convert_tokens_to_ids(["a", "<0x61>"])
+    alike = word_marks().convert_tokens_to_ids(["a", "<0x61>"])
     first, second = (
-        complete(live, twin, False, prompt="cat", max_tokens=1, logprobs=VOCAB_SIZE)[1]
-        for twin in twins
+        complete(live, token_id, False, prompt="cat", max_tokens=1, logprobs=VOCAB_SIZE)[1]
+        for token_id in alike
     )
-    for own, other, other_id in [(first, second, twins[1]), (second, first, twins[0])]:
+    for own, other, other_id in [(first, second, alike[1]), (second, first, alike[0])]:
         [top] = own["top_logprobs"]
         assert (own["tokens"], len(top)) == (["a"], VOCAB_SIZE)
         assert [top["a"]] == own["token_logprobs"] != other["token_logprobs"]

@@ -1,4 +1,4 @@
-"""The decoder's layers: fused Triton kernels on a GPU, and their plain-torch twins elsewhere."""
+"""The decoder's layers: fused Triton kernels on a GPU, and a plain-torch reference elsewhere."""
 
 from pagedkv.engine.layers.ops import (
     add_rms_norm,

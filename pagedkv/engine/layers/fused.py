@@ -7,7 +7,7 @@ import triton
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from pagedkv.engine.layers import tiles, twins
+from pagedkv.engine.layers import reference, tiles
 from pagedkv.engine.layers.kernels.rope import rope_and_write_kv_kernel
 from pagedkv.engine.layers.kernels.rowwise import add_rms_norm_kernel, silu_multiply_kernel
 from pagedkv.engine.layers.kernels.skinny import gated_matmul_kernel, matmul_kernel, matvec_kernel
@@ -23,7 +23,7 @@ MATVEC_MAX_COLUMNS = 4096
 
 def linear(x: Tensor, projection: Linear) -> Tensor:
     if not _is_skinny(x, projection):
-        return twins.linear(x, projection)
+        return reference.linear(x, projection)
     return matvec(x, projection) if len(x) == 1 else matmul(x, projection)[0]
 
 

@@ -1,4 +1,4 @@
-"""The layers that the decoder calls. Each picks its Triton kernel or its plain-torch twin."""
+"""The layers that the decoder calls. Each picks its Triton kernel or its plain-torch reference."""
 
 import functools
 import importlib
@@ -8,7 +8,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from pagedkv.engine.layers import twins
+from pagedkv.engine.layers import reference
 from pagedkv.engine.layers.values import Linear, Norm, Rope, Scale
 
 
@@ -66,7 +66,7 @@ def rope_and_write_kv(
 
 @functools.cache
 def implementation(device: torch.device) -> ModuleType:
-    """`fused` on a GPU with Triton installed, else `twins`. Both have the same functions."""
+    """`fused` on a GPU with Triton installed, else `reference`. Both have the same functions."""
     if device.type == "cuda" and importlib.util.find_spec("triton"):
         return importlib.import_module("pagedkv.engine.layers.fused")
-    return twins
+    return reference

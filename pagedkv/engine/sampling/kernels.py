@@ -1,4 +1,4 @@
-"""Sampling in two kernels, with no sort. `reference` is their twin.
+"""Sampling in two kernels, with no sort. `reference` does the same in plain torch.
 
 The argmax of score + Gumbel noise is a draw from softmax(score). Noise for every token would cost
 more than reading the logits, so a plain row draws twice: a tile by its mass, then a token of that

@@ -1,4 +1,4 @@
-"""The formats and constants that the kernels and their plain-torch twin share."""
+"""The formats and constants that the kernels and their plain-torch reference share."""
 
 import enum
 

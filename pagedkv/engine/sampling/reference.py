@@ -1,4 +1,4 @@
-"""The kernels' twin in plain torch: the same noise, so the same tokens up to rounding.
+"""The kernels' reference in plain torch: the same noise, so the same tokens up to rounding.
 
 It reads the settings on the host, which costs nothing on a CPU and rules out CUDA graphs.
 """

@@ -1,9 +1,9 @@
-"""Norms and products against their twins in float64."""
+"""Norms and products against their reference in float64."""
 
 import pytest
 import torch
 
-from pagedkv.engine.layers import Linear, Norm, tiles, twins
+from pagedkv.engine.layers import Linear, Norm, reference, tiles
 from pagedkv.gpu import runtime
 from tests import offline
 
@@ -52,14 +52,16 @@ def check_block(random, num_tokens, hidden, inner, dtype, *, gated, bias):
     update = random(1, num_tokens, hidden, dtype=dtype)
     residual, norm = random(num_tokens, hidden, dtype=dtype), Norm(random(hidden, dtype=dtype), 0.1)
     up, down = projection(2 * inner if gated else inner, hidden), projection(hidden, inner)
-    expected, expected_total = twins.norm_linear(*map(exact, (update, residual, norm, up)), gated)
+    expected, expected_total = reference.norm_linear(
+        *map(exact, (update, residual, norm, up)), gated
+    )
 
     activations, total = fused.norm_linear(update, residual, norm, up, gated)
 
     assert_close(total, expected_total, dtype)
     assert (activations - expected).norm() < 2 * torch.finfo(dtype).eps * expected.norm()
     if inner % tiles.MIN_BLOCK_K == 0:
-        expected = twins.linear(exact(activations), exact(down))
+        expected = reference.linear(exact(activations), exact(down))
         assert_close(fused.linear(activations, down), expected, dtype)
         assert_close(fused.linear_parts(activations, down).sum(0), expected, dtype)
 
@@ -69,7 +71,7 @@ def check_block(random, num_tokens, hidden, inner, dtype, *, gated, bias):
 def test_add_rms_norm(random, dtype, num_parts, width):
     update = random(num_parts, 3, width, dtype=dtype if num_parts == 1 else torch.float32, std=300)
     arguments = update, random(3, width, dtype=dtype), Norm(random(width, dtype=dtype), 1e3)
-    expected = twins.add_rms_norm(*map(exact, arguments))
+    expected = reference.add_rms_norm(*map(exact, arguments))
     for actual, wanted in zip(fused.add_rms_norm(*arguments), expected, strict=True):
         assert actual.dtype == dtype
         assert_close(actual, wanted, dtype)
@@ -79,7 +81,7 @@ def test_add_rms_norm(random, dtype, num_parts, width):
 @pytest.mark.parametrize("width", [7, 1536])
 def test_silu_multiply(random, dtype, width):
     gate_up = random(3, 2 * width, dtype=dtype, std=3)
-    assert_close(fused.silu_multiply(gate_up), twins.silu_multiply(exact(gate_up)), dtype)
+    assert_close(fused.silu_multiply(gate_up), reference.silu_multiply(exact(gate_up)), dtype)
 
 
 @pytest.mark.usefixtures("skinny")

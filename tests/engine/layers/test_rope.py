@@ -1,14 +1,14 @@
 import pytest
 import torch
 
-from pagedkv.engine.layers import Norm, Rope, twins
+from pagedkv.engine.layers import Norm, Rope, reference
 
 fused = pytest.importorskip("pagedkv.engine.layers.fused")
 
 FP8 = torch.float8_e4m3fn
 BLOCK_SIZE = 4
 SLOTS = [5, -1, 0, 10]
-both = pytest.mark.parametrize("layers", [twins, fused], ids=["twin", "kernel"])
+both = pytest.mark.parametrize("layers", [reference, fused], ids=["reference", "kernel"])
 
 
 def make_step(device, heads=4, kv_heads=2, dim=16, dtype=torch.float32, normed=True):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from pagedkv.engine.layers import ops, rope_and_write_kv, twins
+from pagedkv.engine.layers import ops, reference, rope_and_write_kv
 from pagedkv.engine.model import load_model
 
 pytestmark = pytest.mark.gpu
@@ -29,7 +29,7 @@ def run(write_config, device):
 
 
 @pytest.mark.parametrize("num_tokens", [1, 5, 40, 200, 600])
-def test_graph_replays_match_the_twins(run, monkeypatch, num_tokens):
+def test_graph_replays_match_the_reference(run, monkeypatch, num_tokens):
     eager = run(num_tokens)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -38,7 +38,7 @@ def test_graph_replays_match_the_twins(run, monkeypatch, num_tokens):
         graph.replay()
         assert torch.equal(replayed, eager)
 
-    monkeypatch.setattr(ops, "implementation", lambda device: twins)
+    monkeypatch.setattr(ops, "implementation", lambda device: reference)
     assert (eager - run(num_tokens)).norm() < 0.02 * eager.norm()
 
 

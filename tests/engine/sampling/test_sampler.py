@@ -1,4 +1,4 @@
-"""The sampler against a float64 statement of each option, and the kernels against their twin."""
+"""The sampler against a float64 statement of each option, and the kernels against `reference`."""
 
 import math
 from collections import Counter
@@ -127,15 +127,15 @@ def test_draws_are_independent_across_positions_and_output_indices(device):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_kernels_choose_what_their_twin_does(dtype, device):
+def test_kernels_choose_what_their_reference_does(dtype, device):
     pytest.importorskip("triton")
     setups = [setup(row, seed=-row, **options) for row, options in enumerate(OPTIONS)]
-    kernels, twin = start(setups, device, True), start(setups, "cpu", False)
+    kernels, plain = start(setups, device, True), start(setups, "cpu", False)
     rows = list(reversed(range(len(setups))))
     for step in range(40 if device.type == "cuda" else 2):
         logits = torch.stack([peaked_logits(100 * step + row) for row in rows]).to(dtype)
         on_device = logits.to(device, copy=True)
-        assert sample(kernels, on_device, rows, device) == sample(twin, logits, rows, "cpu")
+        assert sample(kernels, on_device, rows, device) == sample(plain, logits, rows, "cpu")
         assert torch.equal(on_device.cpu(), logits)
 
 
@@ -259,7 +259,7 @@ def test_bad_calls_are_refused():
 @pytest.mark.gpu
 def test_one_graph_serves_every_mix_with_no_sync(device):
     count = len(OPTIONS)
-    sampler, twin = Sampler(count, VOCAB, device=device), Sampler(count, VOCAB, device="cpu")
+    sampler, plain = Sampler(count, VOCAB, device=device), Sampler(count, VOCAB, device="cpu")
     logits = torch.stack([peaked_logits(row) for row in range(count)])
     static_logits, static_rows = logits.to(device), torch.full((count,), -1, device=device)
     sampler.sample(static_logits, static_rows)
@@ -276,11 +276,11 @@ def test_one_graph_serves_every_mix_with_no_sync(device):
         for shift in range(4):
             setups = [setup(row, seed=shift, **OPTIONS[row - shift]) for row in range(count)]
             sampler.admit(setups)
-            twin.admit(setups)
+            plain.admit(setups)
             for _ in range(3):
                 graph.replay()
                 results.append(tokens.clone())
-                expected.append(twin.sample(logits, rows))
+                expected.append(plain.sample(logits, rows))
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert torch.equal(torch.stack(results).cpu(), torch.stack(expected))

@@ -8,7 +8,7 @@ from pagedkv.scheduler.rows import Rows
 from pagedkv.scheduler.step import Admission, NewBlock, Step
 
 
-class Draft:
+class StepBuilder:
     """Collects one step's decodes, then its chunks in order of rank."""
 
     def __init__(self, rows: Rows, max_num_tokens: int) -> None:

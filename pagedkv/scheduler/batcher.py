@@ -5,18 +5,18 @@ from collections.abc import Iterable
 
 from pagedkv.cache import BlockTableManager
 from pagedkv.cache.prefix import Prefix
-from pagedkv.scheduler.draft import Draft
 from pagedkv.scheduler.request import Epoch, Sequence
 from pagedkv.scheduler.rows import Rows
 from pagedkv.scheduler.sharing import HeldPrompts, Leaders, next_work
 from pagedkv.scheduler.step import Admission, NewBlock
+from pagedkv.scheduler.step_builder import StepBuilder
 from pagedkv.scheduler.waiting import WaitingQueue
 
 HEADROOM = 0.01
 """The share of the pool that admission leaves free, so that a newcomer is not preempted at once."""
 
 
-class Batch:
+class Batcher:
     """Everything that can be rebuilt from the requests alone: the queue, the rows, the blocks.
 
     A sequence gets blocks for all its tokens when it is admitted, and after that one block at a
@@ -41,28 +41,28 @@ class Batch:
         num_in_use = self._tables.num_blocks - self._tables.num_free_blocks
         return max(0, self._num_table_entries - num_in_use)
 
-    def fill(self, draft: Draft) -> None:
+    def fill(self, builder: StepBuilder) -> None:
         """Give a token to each sequence that has caught up, and the rest to those that have not."""
         behind = []
         positions, limits = self.rows.num_scheduled, self.rows.position_limits
         for row in self.running:  # preemption shortens the list, but only beyond `row`
             if positions[row] < limits[row]:
-                draft.add_entry(row)
+                builder.add_entry(row)
                 continue
             epoch = self._epoch(row)
             if positions[row] < epoch.num_admitted:
                 behind.append(epoch)
             elif positions[row] < epoch.num_to_compute and (
-                positions[row] < epoch.num_reserved or self._grow(epoch, draft)
+                positions[row] < epoch.num_reserved or self._grow(epoch, builder)
             ):
                 limits[row] = min(epoch.num_reserved, epoch.num_to_compute)
-                draft.add_entry(row)
+                builder.add_entry(row)
         for epoch in behind:
             priority = epoch.sequence.request.priority
-            self._admit_while_room(draft, more_urgent_than=priority)
-            if draft.has_room_for(priority):
-                draft.add_chunk(epoch)
-        self._admit_while_room(draft, more_urgent_than=float("inf"))
+            self._admit_while_room(builder, more_urgent_than=priority)
+            if builder.has_room_for(priority):
+                builder.add_chunk(epoch)
+        self._admit_while_room(builder, more_urgent_than=float("inf"))
 
     def commit(self, epoch: Epoch, end: int) -> None:
         """Note that the K and V of the first `end` tokens are written."""
@@ -91,7 +91,7 @@ class Batch:
     def _rank(self, row: int) -> tuple[int, int]:
         return self._epoch(row).sequence.rank
 
-    def _grow(self, epoch: Epoch, draft: Draft) -> bool:
+    def _grow(self, epoch: Epoch, builder: StepBuilder) -> bool:
         """Add a block, preempting lower ranks if need be. Without one, `epoch` sits a step out."""
         tables = self._tables
         while not tables.num_free_blocks:
@@ -108,10 +108,10 @@ class Batch:
         epoch.blocks.append(block)
         self._num_table_entries += 1
         epoch.num_reserved += tables.block_size
-        draft.new_blocks.append(NewBlock(epoch.row, column, block))
+        builder.new_blocks.append(NewBlock(epoch.row, column, block))
         return True
 
-    def _admit_while_room(self, draft: Draft, more_urgent_than: float) -> None:
+    def _admit_while_room(self, builder: StepBuilder, more_urgent_than: float) -> None:
         """Admit in order of rank. Nobody passes a sequence that does not fit, or it could starve.
 
         A row is kept for each follower, which also bounds the work done here.
@@ -120,16 +120,16 @@ class Batch:
             sequence = self.waiting.first()
             if sequence is None or sequence.request.priority >= more_urgent_than:
                 return
-            if sequence is self._blocked or not draft.has_room_for(sequence.request.priority):
+            if sequence is self._blocked or not builder.has_room_for(sequence.request.priority):
                 return
-            if self._place(sequence, draft):
+            if self._place(sequence, builder):
                 self.waiting.pop()
             elif self.running:
                 self._blocked = sequence
             elif not self._held_prompts.release_one():
                 return
 
-    def _place(self, sequence: Sequence, draft: Draft) -> bool:
+    def _place(self, sequence: Sequence, builder: StepBuilder) -> bool:
         """Admit `sequence`, or set it aside behind a leader. False if it does not fit."""
         tables, request = self._tables, sequence.request
         if sequence.may_reuse and not sequence.output and request in self._held_prompts:
@@ -137,7 +137,7 @@ class Batch:
                 return False
             epoch = self._new_epoch(sequence)
             tables.fork(request, epoch)
-            self._admit(epoch, None, draft)
+            self._admit(epoch, None, builder)
             return True
 
         prefix = sequence.prefix()
@@ -152,7 +152,7 @@ class Batch:
             return False
         epoch = self._new_epoch(sequence)
         tables.add(epoch, prefix if sequence.may_reuse else prefix.head(0))
-        self._admit(epoch, shareable, draft)
+        self._admit(epoch, shareable, builder)
         return True
 
     def _follows(self, sequence: Sequence, prefix: Prefix | None, num_cached: int) -> bool:
@@ -174,19 +174,19 @@ class Batch:
             num_reserved=-(-sequence.length // size) * size,
         )
 
-    def _admit(self, epoch: Epoch, prefix: Prefix | None, draft: Draft) -> None:
+    def _admit(self, epoch: Epoch, prefix: Prefix | None, builder: StepBuilder) -> None:
         """Start `epoch`, which has its cached tokens in the block tables and nothing more."""
         tables, sequence = self._tables, epoch.sequence
         num_cached = epoch.num_committed = tables.length(epoch)
-        draft.copies += tables.extend(epoch, epoch.num_reserved - num_cached).copies
+        builder.copies += tables.extend(epoch, epoch.num_reserved - num_cached).copies
         epoch.blocks = tables.block_table(epoch)
         self._num_table_entries += len(epoch.blocks)
         self.rows.occupy(epoch)
         bisect.insort(self.running, epoch.row, key=self._rank)
         self._leaders.lead(epoch, prefix)
         self._note_started(sequence)
-        draft.add_chunk(epoch)
-        draft.admissions.append(
+        builder.add_chunk(epoch)
+        builder.admissions.append(
             Admission(
                 row=epoch.row,
                 request_id=sequence.request.id,
