@@ -183,7 +183,14 @@ class LLMEngine(FromEngineArgs):
                     f"max_model_len is {self.max_model_len:,}"
                 )
             params.max_tokens = 0
-        state = RequestState(request_id, checked.text, checked.token_ids, params, self._vocabulary)
+        state = RequestState(
+            request_id,
+            checked.text,
+            checked.token_ids,
+            params,
+            self._vocabulary,
+            starts_message=checked.starts_message,
+        )
         endings = ending_token_ids(params, self._eos_token_ids)
         request = Request(request_id, checked, params, priority, endings, state)
         self._scheduler.validate(checked.token_ids, **request.scheduler_options())

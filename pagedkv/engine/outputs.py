@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from pagedkv.engine.sampling.params import RequestOutputKind, SamplingParams
-from pagedkv.engine.text.detokenizer import Detokenizer, continued_ids
+from pagedkv.engine.text.detokenizer import Detokenizer
 from pagedkv.engine.text.stop import (
     Hidden,
     SpecialStops,
@@ -66,12 +66,14 @@ class RequestState:
         prompt_token_ids: list[int],
         params: SamplingParams,
         vocabulary: Vocabulary | None,
+        *,
+        starts_message: bool = False,
     ) -> None:
-        """Without a `vocabulary` all text is empty."""
+        """Without a `vocabulary` all text is empty. `starts_message` is as in `Prompt`."""
         if params.stop and vocabulary is None:
             raise InvalidArgumentError("stop strings need a tokenizer, and this model has none")
         self.request_id = request_id
-        self.prompt = prompt and str(prompt)  # plain text, with no mark
+        self.prompt = prompt
         self.prompt_token_ids = prompt_token_ids
         self.params = params
         self.num_cached_tokens = 0
@@ -79,7 +81,7 @@ class RequestState:
         self._is_final_only = params.output_kind is RequestOutputKind.FINAL_ONLY
         self._first_token_time: float | None = None
         self._vocabulary = vocabulary if params.detokenize else None
-        continued = continued_ids(prompt, prompt_token_ids)
+        continued = () if starts_message else prompt_token_ids
         specials = special_stops(vocabulary, params)
         self._completions = [
             _Completion(index, continued, params, self._vocabulary, specials)

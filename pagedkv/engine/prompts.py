@@ -14,7 +14,7 @@ from pagedkv.errors import ContextLengthError, InvalidArgumentError
 
 PromptType = str | Sequence[int] | Mapping[str, Any]
 
-_KEYS = ("prompt", "prompt_token_ids", "cache_salt")
+_KEYS = ("prompt", "prompt_token_ids", "cache_salt", "starts_message")
 CHARACTERS_PER_TOKEN = 16  # far more than in ordinary text, which is thus tokenised only once
 CUT_WORD_TOKENS = 1024  # half a word can have more tokens than all of it, but never so many
 
@@ -25,6 +25,7 @@ class Prompt(NamedTuple):
     text: str | None
     token_ids: list[int]
     salt: str | bytes | None
+    starts_message: bool  # a completion is a text of its own, and does not continue the prompt's
 
 
 class PromptReader:
@@ -37,12 +38,12 @@ class PromptReader:
         self._endings = {} if tokenizer is None else _special_tokens(tokenizer)
 
     def read(self, prompt: PromptType) -> Prompt:
-        text, token_ids, salt = _unpack(prompt)
+        text, token_ids, salt, starts_message = _unpack(prompt)
         if token_ids is None:
             token_ids = self.encode(text)
             if token_ids:
                 self._warn_of_an_ending(text, token_ids[-1])
-        return Prompt(text, self._check_token_ids(token_ids), salt)
+        return Prompt(text, self._check_token_ids(token_ids), salt, starts_message)
 
     def encode(self, text: Any, *, add_special_tokens: bool = True) -> list[int]:
         self.check_text(text)
@@ -139,19 +140,21 @@ def _special_tokens(tokenizer: Any) -> dict[int, str]:
     return dict(zip(token_ids, tokenizer.convert_ids_to_tokens(token_ids), strict=True))
 
 
-def _unpack(prompt: Any) -> tuple[str | None, Any, str | bytes | None]:
+def _unpack(prompt: Any) -> tuple[str | None, Any, str | bytes | None, bool]:
     if isinstance(prompt, str):
-        return prompt, None, None
+        return prompt, None, None, False
     if prompt is None:
         raise InvalidArgumentError("prompt must be text, a list of token ids or a dict, not None")
     if not isinstance(prompt, Mapping):
-        return None, prompt, None
+        return None, prompt, None, False
     prompt = keywords.take_known("prompt key", prompt, _KEYS, keywords.PROMPT)
-    text, token_ids, salt = (prompt.get(key) for key in _KEYS)
+    text, token_ids, salt, starts_message = (prompt.get(key) for key in _KEYS)
     if text is None and token_ids is None:
         raise InvalidArgumentError("a prompt dict needs 'prompt' or 'prompt_token_ids'")
     if not isinstance(text, str | None):
         raise InvalidArgumentError(f"'prompt' must be text, not {kind_of(text)}")
     if not isinstance(salt, str | bytes | None):
         raise InvalidArgumentError(f"cache_salt must be text or bytes, not {kind_of(salt)}")
-    return text, token_ids, salt
+    if not isinstance(starts_message, bool | None):
+        raise InvalidArgumentError(f"starts_message must be a bool, not {kind_of(starts_message)}")
+    return text, token_ids, salt, bool(starts_message)

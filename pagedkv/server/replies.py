@@ -16,7 +16,6 @@ import anyio.to_thread
 from pagedkv.engine.outputs import CompletionOutput, RequestOutput
 from pagedkv.engine.sampling import SamplingParams
 from pagedkv.engine.text.alignment import Aligner
-from pagedkv.engine.text.detokenizer import continued_ids
 from pagedkv.engine.text.stop import SpecialStops, special_stops
 from pagedkv.engine.text.vocabulary import Vocabulary
 from pagedkv.server.bodies import Body, ChatBody, CompletionBody
@@ -123,8 +122,8 @@ class Reply(abc.ABC):
     def _aligner(self, first: RequestOutput) -> Aligner | None:
         if self._vocabulary is None:
             return None
-        prompt = self.prompts[first.request_id].get("prompt")
-        continued = continued_ids(prompt, first.prompt_token_ids)
+        starts_message = self.prompts[first.request_id].get("starts_message")
+        continued = () if starts_message else first.prompt_token_ids
         return Aligner(self._vocabulary, continued, self.params, self._special_stops)
 
     @functools.cached_property

@@ -1,10 +1,12 @@
 """A conversation reaches the model whole, and what users and tools wrote stays text."""
 
 import copy
+import io
 import json
 import warnings
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import (
@@ -22,6 +24,7 @@ from pagedkv import LLM, LLMEngine, SamplingParams
 from pagedkv.engine.chat.reader import ChatReader
 from pagedkv.engine.prompts import PromptReader
 from pagedkv.errors import ContextLengthError, InvalidArgumentError
+from tests.engine.text.vocabularies import CAT, word_marks
 
 pytestmark = pytest.mark.filterwarnings("error:the (chat template|tokenizer)")
 
@@ -459,3 +462,18 @@ def test_a_tokenizer_that_ends_every_prompt_gets_a_warning():
     )
     with pytest.warns(UserWarning, match="appends '</s>'"):
         assert reader.read("a").token_ids[-1] == tokenizer.eos_token_id
+
+
+def test_a_chat_prompt_is_plain_data_that_can_be_saved_and_used_later():
+    tokenizer = word_marks()
+    options = {"tokenizer": tokenizer, "chat_template": TURNS, "num_blocks": 8, "device": "cpu"}
+    engine = LLMEngine("toy", **options)
+    file = io.BytesIO()
+    torch.save(engine.chat_prompt(turns(("user", "a"))), file)
+    file.seek(0)
+    loaded = torch.load(file, weights_only=True) | {"prompt_token_ids": [5]}
+
+    for prompt, expected in [(loaded, "cat"), ({"prompt_token_ids": [5]}, " cat")]:
+        state = engine.make_request("id", prompt, SamplingParams()).state
+        state.append(0, CAT, "length")
+        assert state.take_output().outputs[0].text == expected

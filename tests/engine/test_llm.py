@@ -154,6 +154,7 @@ def test_a_lone_request_ends_at_the_models_limit_or_the_pools(options, length):
         ("x" * 65, GREEDY, "num_blocks"),
         ({"text": "a"}, GREEDY, "'text'"),
         ({"prompt": "a", "cache_salt": 1}, GREEDY, "cache_salt"),
+        ({"prompt": "a", "starts_message": 1}, GREEDY, "starts_message"),
         ("a", {"temperature": 0}, "sampling_params"),
         ("a", SamplingParams(stop_token_ids=[257]), "stop_token_ids"),
         ("a", SamplingParams(logprobs=21), "max_logprobs"),

@@ -6,7 +6,6 @@ from hypothesis import strategies as st
 
 from pagedkv.engine.outputs import Logprob, RequestState
 from pagedkv.engine.sampling import RequestOutputKind, SamplingParams
-from pagedkv.engine.text.detokenizer import BeforeMessage
 from pagedkv.errors import InvalidArgumentError
 from tests.engine.text.vocabularies import EOS, byte_fallback, byte_level
 
@@ -101,14 +100,13 @@ def test_a_stop_string_may_spell_a_special_token(kind, options, text, count, sto
 
 
 @pytest.mark.parametrize("logprobs", [None, 0])
-@pytest.mark.parametrize(("prompt", "first"), [("a", " cat"), (BeforeMessage("a"), "cat")])
+@pytest.mark.parametrize(("is_new", "first"), [(False, " cat"), (True, "cat")])
 @each_kind
-def test_a_new_message_does_not_continue_the_prompt(kind, prompt, first, logprobs):
+def test_a_new_message_does_not_continue_the_prompt(kind, is_new, first, logprobs):
     params = SamplingParams(output_kind=kind, logprobs=logprobs)
-    state = RequestState("id", prompt, [97], params, byte_fallback(["▁cat"]))
+    state = RequestState("id", "a", [97], params, byte_fallback(["▁cat"]), starts_message=is_new)
     parts = run(state, [257, 257])[0 if kind is kind.DELTA else -1 :]
     assert "".join(part.text for part in parts) == first + " cat"
-    assert type(state.prompt) is str
     if logprobs is not None:
         names = [entry[257].decoded_token for part in parts for entry in part.logprobs]
         assert names == [first, " cat"]

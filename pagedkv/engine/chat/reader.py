@@ -11,7 +11,6 @@ from pagedkv.engine.chat.omissions import find_omissions
 from pagedkv.engine.chat.roles import Roles
 from pagedkv.engine.chat.template import read_template, template_options
 from pagedkv.engine.prompts import PromptReader
-from pagedkv.engine.text.detokenizer import BeforeMessage
 from pagedkv.errors import InvalidArgumentError
 
 # Python remembers each warning for good, to show it once, but a server's clients word these.
@@ -44,9 +43,8 @@ class ChatReader:
         template = self._template if given is None else self._read_template(given)
         options["chat_template"] = template or self._models_template(options)
         text, token_ids = self._encode(messages, options, is_callers_template=given is not None)
-        if not options.get("continue_final_message"):
-            text = BeforeMessage(text)
-        return {"prompt": text, "prompt_token_ids": token_ids}
+        starts_message = not options.get("continue_final_message")
+        return {"prompt": text, "prompt_token_ids": token_ids, "starts_message": starts_message}
 
     def _read_template(self, given: Any) -> str:
         if self._tokenizer is None:

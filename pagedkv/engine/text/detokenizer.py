@@ -1,20 +1,11 @@
 """Decode tokens as they come, giving out only whole characters."""
 
 import codecs
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from pagedkv.engine.text.vocabulary import Vocabulary
 
 Utf8Decoder = codecs.getincrementaldecoder("utf-8")
-
-
-class BeforeMessage(str):
-    """The text of a chat prompt. Its completions do not continue it: each is a text of its own."""
-
-
-def continued_ids(prompt: str | None, prompt_token_ids: Sequence[int]) -> Sequence[int]:
-    """The tokens whose text a completion continues."""
-    return () if isinstance(prompt, BeforeMessage) else prompt_token_ids
 
 
 class Detokenizer:
