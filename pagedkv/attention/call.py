@@ -67,17 +67,19 @@ class Call(NamedTuple):
             self.lse.fill_(-math.inf)
 
 
-class Stacks(NamedTuple):
+class Cascades(NamedTuple):
     """The device buffers that say which rows attend to which shared keys together."""
 
-    claims: Tensor  # [claims, record]: keys of a row that another row has too
-    stack_of: Tensor  # [claims]: the stack that serves it, which is named by its first claim
-    first_slots: Tensor  # [claims]: where its partial results go
-    wholes: Tensor  # [names, record]: each stack as one item
-    members: Tensor  # [names, stack size]: its claims
-    num_parts: Tensor  # [names]: into which it is cut
+    segments: Tensor  # [segments, record]: keys of a row that another row has too
+    cascade_of: (
+        Tensor  # [segments]: the cascade that serves it, which is named by its first segment
+    )
+    first_slots: Tensor  # [segments]: where its partial results go
+    wholes: Tensor  # [names, record]: each cascade as one item
+    members: Tensor  # [names, cascade size]: its segments
+    num_parts: Tensor  # [names]: into which it is split
     items: Tensor  # [workers + names, record]: the key ranges that each worker attends to
-    row_parts: Tensor  # [rows, record]: the slots of each row that is in a stack
+    row_parts: Tensor  # [rows, record]: the slots of each row that is in a cascade
     partial_out: Tensor  # [slots, heads, v_dim]
     partial_lse: Tensor  # [slots, heads], base 2
 
@@ -89,16 +91,16 @@ class Workspace(NamedTuple):
     merges: Tensor  # [workers, MERGE_SIZE]: the rows whose parts must be merged
     partial_out: Tensor  # [slots, queries * heads, v_dim]
     partial_lse: Tensor  # [slots, queries * heads], base 2
-    stacks: Stacks | None = None  # if given, `items` leave out the keys that these cover
+    cascades: Cascades | None = None  # if given, `items` leave out the keys that these cover
 
     @property
     def buffers(self) -> list[Tensor]:
-        return [*self[:4], *(self.stacks or ())]
+        return [*self[:4], *(self.cascades or ())]
 
     @staticmethod
     def of(buffers: list[Tensor]) -> "Workspace":
         items, merges, partial_out, partial_lse, *rest = buffers
-        return Workspace(items, merges, partial_out, partial_lse, Stacks(*rest) if rest else None)
+        return Workspace(items, merges, partial_out, partial_lse, Cascades(*rest) if rest else None)
 
 
 class Schedule(NamedTuple):

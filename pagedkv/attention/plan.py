@@ -9,7 +9,7 @@ from pagedkv.attention import backends, checks, dispatch
 from pagedkv.attention.backends import triton_backend
 from pagedkv.attention.call import Call, Schedule, Workspace
 from pagedkv.attention.replay import Replays
-from pagedkv.attention.tiles import prefixes as stack_tiles
+from pagedkv.attention.tiles import prefixes as cascade_tiles
 from pagedkv.attention.tiles.rules import HeadShape
 from pagedkv.errors import InvalidArgumentError
 
@@ -53,7 +53,10 @@ class DecodePlan:
         self.window = checks.optional_integer("window", window)
         self.device = _resolve_device(device)
         self._shape = _head_shape(num_heads, num_kv_heads, head_dim, v_head_dim, dtype, kv_dtype)
-        self._stack_costs = stack_tiles.pass_cost(self._shape), stack_tiles.min_gain(self._shape)
+        self._cascade_costs = (
+            cascade_tiles.pass_cost(self._shape),
+            cascade_tiles.min_gain(self._shape),
+        )
         self._batch_size: int | None = None
         self._replays = Replays() if self.device.type == "cuda" else None
         self._schedules: list[Schedule] = []  # by rising batch size; only Triton splits
@@ -63,7 +66,7 @@ class DecodePlan:
             from pagedkv.attention.launch import split_kv
 
             max_keys = min(self.max_seq_len, self.window or self.max_seq_len)
-            searched = stack_tiles.max_searched(self._shape, self.max_batch_size, max_keys)
+            searched = cascade_tiles.max_searched(self._shape, self.max_batch_size, max_keys)
             self._schedules = split_kv.prepare_plan(
                 self._shape, self.max_batch_size, self.max_seq_len, self.device,
                 searched if share_prefixes else 0,
@@ -86,11 +89,11 @@ class DecodePlan:
                 continue
             seq_lens, traced = checks.unit_stride(seq_lens), dispatch.is_traced(seq_lens)
             settings = self.window, row_cost, min_keys
-            if workspace.stacks and block_tables is not None:
+            if workspace.cascades and block_tables is not None:
                 self._workspace = workspace
-                (_schedule_stacks_op if traced else _schedule_stacks)(
+                (_schedule_cascades_op if traced else _schedule_cascades)(
                     workspace.buffers, checks.unit_stride(block_tables), seq_lens, self.block_size,
-                    *settings, *self._stack_costs,
+                    *settings, *self._cascade_costs,
                 )  # fmt: skip
             else:
                 items, merges, partial_out, partial_lse, _ = workspace
@@ -100,8 +103,11 @@ class DecodePlan:
 
     @property
     def _scheduled(self) -> tuple[int | None, bool]:
-        """All that a call's launches depend on in the last update: rows, and whether it stacks."""
-        return self._batch_size, self._workspace is not None and self._workspace.stacks is not None
+        """What a call's launches need of the last update: its rows, and whether it cascades."""
+        return (
+            self._batch_size,
+            self._workspace is not None and self._workspace.cascades is not None,
+        )
 
     def _scheduled_lengths(self) -> dict[int, int]:
         """Each row's length at the last update. This syncs."""
@@ -176,7 +182,7 @@ def _schedule(
     split_kv.balance(items, merges, seq_lens, None, window, row_cost, min_keys)
 
 
-def _schedule_stacks(
+def _schedule_cascades(
     workspace: list[Tensor], block_tables: Tensor, seq_lens: Tensor, block_size: int,
     window: int | None, row_cost: int, min_keys: int, pass_cost: float, min_gain: int,
 ) -> None:  # fmt: skip
@@ -188,8 +194,8 @@ def _schedule_stacks(
     )  # fmt: skip
 
 
-_schedule_stacks_op = torch.library.custom_op(
-    "pagedkv::_schedule_stacks", _schedule_stacks, mutates_args=("workspace",)
+_schedule_cascades_op = torch.library.custom_op(
+    "pagedkv::_schedule_cascades", _schedule_cascades, mutates_args=("workspace",)
 )
 _schedule_op = torch.library.custom_op(
     "pagedkv::_schedule", _schedule, mutates_args=("items", "merges")

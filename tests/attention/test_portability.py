@@ -8,8 +8,8 @@ from tests.offline import PORTABLE, TARGETS, compiled_kernels
 
 triton = pytest.importorskip("triton")
 
-KERNELS = "balance cut_evenly split reduce ragged dense padding write merge"
-KERNELS += " claim group balance_stacks balance_rest stack reduce_stacked"
+KERNELS = "balance split_evenly split reduce ragged dense padding write merge"
+KERNELS += " segment group balance_cascades balance_rest cascade reduce_cascaded"
 
 
 @pytest.mark.parametrize("target", PORTABLE)

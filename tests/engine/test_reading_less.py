@@ -9,7 +9,7 @@ from pagedkv.attention import backends
 from pagedkv.attention.tiles import prefixes as tiles
 from pagedkv.engine.runner import Runner
 from pagedkv.errors import BackendError
-from tests.attention.sharing.families import found_stacks
+from tests.attention.sharing.families import found_cascades
 
 SMALL = {"block_size": 16, "num_blocks": 40, "max_model_len": 96, "max_num_batched_tokens": 64}
 
@@ -39,7 +39,7 @@ def about(results):
 def sharing_steps(monkeypatch):
     """Sharing pays from one block up. The list gets each step that looks, and what it found."""
     monkeypatch.setattr(tiles, "MIN_GAIN_BYTES", 0)
-    monkeypatch.setattr(tiles, "STACK_COST", 1)
+    monkeypatch.setattr(tiles, "CASCADE_COST", 1)
     monkeypatch.setattr(tiles, "MEMBER_COST", 0)
     monkeypatch.setattr(tiles, "pass_cost", lambda shape: 1.25)
     steps, run_step = [], Runner._run
@@ -47,7 +47,7 @@ def sharing_steps(monkeypatch):
     def recording(runner, step):
         results = run_step(runner, step)
         if runner._policy.shares(step):
-            steps.append((step, found_stacks(runner._policy.plan(None, share_prefixes=True))))
+            steps.append((step, found_cascades(runner._policy.plan(None, share_prefixes=True))))
         return results
 
     monkeypatch.setattr(Runner, "_run", recording)
@@ -62,8 +62,8 @@ def test_sharing_changes_no_result_in_decode_steps_or_beside_a_prompt(device, sh
     llm = LLM("toy", device=device, attention_backend="triton", max_num_seqs=3, **SMALL)
     run(llm, prompts[:1], greedy(1))  # caches the prefix, so that the last prompt must wait
     assert run(llm, prompts, params) == about(expected)
-    stacked = [step for step, stacks in sharing_steps if stacks]
-    assert {step.num_decodes == len(step.rows) for step in stacked} == {True, False}
+    cascaded = [step for step, cascades in sharing_steps if cascades]
+    assert {step.num_decodes == len(step.rows) for step in cascaded} == {True, False}
 
 
 @pytest.mark.parametrize(("share_prefixes", "n"), [(False, 2), (True, 1)])

@@ -19,19 +19,21 @@ def reduce_kernel(
     TILE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """The grid is (cuts, programs for each), so a row gets programs in proportion to its parts."""
+    """The grid is (boundaries, programs for each), so a row of more parts gets more programs."""
     release_successor(PDL)
     # The first stage released this kernel only after its own wait, so the schedule is complete.
     merge = load_merge(merges, tl.program_id(0))
     wait_for_predecessor(PDL)
-    team = cut_team(merge, tl.program_id(1), tl.num_programs(1))
+    team = boundary_team(merge, tl.program_id(1), tl.num_programs(1))
     reduce_row(partials, merge, team, results, L, QUERIES, TILE)
 
 
 @triton.jit
-def cut_team(merge: Merge, index: tl.tensor, per_cut: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The place of a cut's `index`-th program among those of all its row's cuts; their number."""
-    return merge.rank * per_cut + index, (merge.num_parts - 1) * per_cut
+def boundary_team(
+    merge: Merge, index: tl.tensor, per_boundary: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The place of a boundary's `index`-th program among all of its row's; their number."""
+    return merge.rank * per_boundary + index, (merge.num_parts - 1) * per_boundary
 
 
 @triton.jit

@@ -1,12 +1,12 @@
-"""Kernels that cut a batch's keys into work for the two split-KV stages.
+"""Kernels that split a batch's keys into work for the two split-KV stages.
 
 An item is a range of one row's keys. Worker w starts at item w and follows the links. A row that
 lies in several items is split: each leaves a partial result in a slot, and the slots of a row are
-consecutive. Every cut through a row has a merge record, and the cuts of a row share its reduce.
+consecutive. Each boundary between two parts has a merge record, and a row's share its reduce.
 
     keys      |  row 0  | row 1 |              row 2              | row 3 |
     workers   |      0      |      1      |      2      |        3        |
-    cuts                  row 1         row 2         row 2
+    boundaries            row 1         row 2         row 2
 """
 
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ import triton.language as tl
 from pagedkv.gpu.pdl import release_successor, wait_for_predecessor
 
 RECORD_SIZE = tl.constexpr(8)
-GRAIN = tl.constexpr(16)  # cuts fall on multiples of this many keys, so between small pages
+GRAIN = tl.constexpr(16)  # boundaries fall on multiples of this many keys, so between small pages
 NONE = tl.constexpr(-1)
 
 
@@ -33,9 +33,9 @@ class Item(NamedTuple):
 
 
 class Merge(NamedTuple):
-    num_parts: Any  # NONE where no row is cut
+    num_parts: Any  # NONE where no row is split
     first_slot: Any
-    rank: Any  # among the row's num_parts - 1 cuts
+    rank: Any  # among the row's num_parts - 1 boundaries
     first_token: Any
     num_queries: Any
 
@@ -124,7 +124,7 @@ def balance_kernel(
     do_not_specialize=["batch_size", "window", "max_parts", "min_keys"],
     do_not_specialize_on_alignment=["seq_lens"],
 )
-def cut_evenly_kernel(
+def split_evenly_kernel(
     items: tl.tensor,
     merges: tl.tensor,
     seq_lens: tl.tensor,
@@ -135,7 +135,7 @@ def cut_evenly_kernel(
     CHUNK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Cut each row by its own length alone, for `max_parts` workers that serve only that row."""
+    """Split each row by its own length alone, for `max_parts` workers that serve only it."""
     wait_for_predecessor(PDL)
     release_successor(PDL)
     workers = tl.program_id(0) * CHUNK + tl.arange(0, CHUNK)
@@ -232,7 +232,7 @@ def store_items(
     first_slot: tl.tensor,
     KEYS: tl.constexpr,
 ) -> None:
-    """This worker's part of each row, cut at multiples of KEYS. `first_slot` may hold NONE."""
+    """This worker's part of each row, split at multiples of KEYS. `first_slot` may hold NONE."""
     worker = tl.program_id(0)
     cost, num_keys = spread.high - spread.low, (whole.end - whole.start).to(tl.int64)
     item = Item(
@@ -250,10 +250,10 @@ def store_items(
 
 
 @triton.jit
-def store_cut(
+def store_boundary(
     merges: tl.tensor, whole: Item, spread: Spread, share: Share, first_slot: tl.tensor
 ) -> None:
-    """The record of the cut that ends this worker's share. A `first_slot` of NONE has no merge."""
+    """The record of the boundary that ends this worker's share; none if `first_slot` is NONE."""
     worker = tl.program_id(0)
     merge = Merge(
         tl.where((spread.high > share.high) & (first_slot != NONE), spread.num_parts, NONE),
@@ -279,14 +279,14 @@ def _balance_in_chunks(
     MAX_QUERIES: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
-    keys_by_lane = tl.zeros([CHUNK], tl.int64)
-    rows_by_lane = tl.zeros([CHUNK], tl.int32)
+    keys_by_head_tile = tl.zeros([CHUNK], tl.int64)
+    rows_by_head_tile = tl.zeros([CHUNK], tl.int32)
     for first in range(0, batch_size, CHUNK):
         rows = first + tl.arange(0, CHUNK)
         active, whole = read_rows(seq_lens, query_starts, rows, batch_size, window, MAX_QUERIES)
-        keys_by_lane += whole.end - whole.start
-        rows_by_lane += active.to(tl.int32)
-    share = take_share(items, merges, keys_by_lane, rows_by_lane, row_cost, min_keys)
+        keys_by_head_tile += whole.end - whole.start
+        rows_by_head_tile += active.to(tl.int32)
+    share = take_share(items, merges, keys_by_head_tile, rows_by_head_tile, row_cost, min_keys)
 
     cost_before = tl.zeros([], tl.int64)
     items_before = tl.num_programs(0)  # those that begin with their row follow the workers' first
@@ -323,7 +323,7 @@ def _store_rows(
     # The next split row starts no earlier than this one's last worker, so no slots overlap.
     first_slot = tl.where(spread.num_parts > 1, 2 * spread.first_worker, NONE)
     store_items(items, whole, spread, share, first_slot, GRAIN)
-    store_cut(merges, whole, spread, share, first_slot)
+    store_boundary(merges, whole, spread, share, first_slot)
 
 
 @triton.jit
@@ -333,11 +333,11 @@ def _meets(spread: Spread, share: Share) -> tl.tensor:
 
 @triton.jit
 def _keys_before(
-    cut: tl.tensor, whole: tl.tensor, num_keys: tl.tensor, KEYS: tl.constexpr
+    part: tl.tensor, whole: tl.tensor, num_keys: tl.tensor, KEYS: tl.constexpr
 ) -> tl.tensor:
-    """The keys in the first `cut` / `whole` of a row: a multiple of KEYS, or all."""
-    grains = tl.maximum(cut, 0) * tl.cdiv(num_keys, KEYS) // tl.maximum(whole, 1)
-    return tl.where(cut >= whole, num_keys, grains * KEYS)
+    """The keys in the first `part` / `whole` of a row: a multiple of KEYS, or all."""
+    grains = tl.maximum(part, 0) * tl.cdiv(num_keys, KEYS) // tl.maximum(whole, 1)
+    return tl.where(part >= whole, num_keys, grains * KEYS)
 
 
 @triton.jit

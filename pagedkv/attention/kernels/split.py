@@ -42,18 +42,18 @@ def split_kernel(
     PREFETCH: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A worker has a program for each lane: a pack of KV heads, or part of one large group.
+    """A worker has a program for each head tile: a pack of KV heads, or part of one large group.
 
-    The lanes of a worker run side by side over the same pages, so memory is read in long runs.
+    The head tiles of a worker run side by side over the same pages, so memory is read in long runs.
     """
     HEADS: tl.constexpr = L.rows // QUERIES
-    LANES_PER_PACK: tl.constexpr = (L.group_size + HEADS - 1) // HEADS
+    TILES_PER_PACK: tl.constexpr = (L.group_size + HEADS - 1) // HEADS
     bits = tl.zeros([], tl.int32) if pack_bits is None else pack_bits
-    num_lanes = tl.full([], L.num_heads // L.group_size * LANES_PER_PACK, tl.int32) >> bits
-    worker, lane = tl.program_id(0) // num_lanes, tl.program_id(0) % num_lanes
-    kv_head = lane // LANES_PER_PACK << bits
+    num_head_tiles = tl.full([], L.num_heads // L.group_size * TILES_PER_PACK, tl.int32) >> bits
+    worker, head_tile = tl.program_id(0) // num_head_tiles, tl.program_id(0) % num_head_tiles
+    kv_head = head_tile // TILES_PER_PACK << bits
     query = tl.arange(0, L.rows) // HEADS
-    member = lane % LANES_PER_PACK * HEADS + tl.arange(0, L.rows) % HEADS
+    member = head_tile % TILES_PER_PACK * HEADS + tl.arange(0, L.rows) % HEADS
     head = kv_head * L.group_size + member
 
     if PDL and PREFETCH > 0:

@@ -48,7 +48,7 @@ def supports(call: Call) -> bool:
     )
 
 
-def count_lanes(num_heads: int) -> int:
+def count_head_tiles(num_heads: int) -> int:
     """The programs that a worker needs to cover all heads. Each fills an SM."""
     return -(-num_heads // HEADS.value)
 
@@ -59,7 +59,7 @@ def run(call: Call, workspace: Workspace) -> None:
 
     q, cache, num_heads = call.q, call.k_cache, call.q.shape[1]
     runtime.launch(
-        mla_split_kernel, (workspace.merges.shape[0] * count_lanes(num_heads),), q.device,
+        mla_split_kernel, (workspace.merges.shape[0] * count_head_tiles(num_heads),), q.device,
         arguments.view(q), arguments.view(cache),
         _describe(_Memory(cache.data_ptr(), cache.dtype), cache.shape, cache.stride()),
         call.block_tables, arguments.table_stride(call), workspace.items, arguments.results(call),

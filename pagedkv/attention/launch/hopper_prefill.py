@@ -37,7 +37,7 @@ def supports(call: Call) -> bool:
 def run(call: Call, *, min_queries: int) -> None:
     """Attend for the rows that have at least `min_queries` queries, and touch no other's output."""
     from pagedkv.attention.kernels.hopper.kernel import hopper_prefill
-    from pagedkv.attention.kernels.hopper.plan import MIN_CUT_KEYS
+    from pagedkv.attention.kernels.hopper.plan import MIN_SPLIT_KEYS
     from pagedkv.attention.kernels.hopper.results import merge_parts
 
     device, config = call.q.device, _configure(call)
@@ -58,7 +58,7 @@ def run(call: Call, *, min_queries: int) -> None:
         num_warps=4, maxnreg=168,  # a third of the registers for each warpgroup, until they trade
     )  # fmt: skip
     # An empty grid runs nothing but does compile, which a wider table then need not wait for.
-    grid = (card.num_sms, _MERGERS if max_keys >= MIN_CUT_KEYS.value else 0)
+    grid = (card.num_sms, _MERGERS if max_keys >= MIN_SPLIT_KEYS.value else 0)
     runtime.launch(merge_parts, grid, device, plan, *results, CONFIG=config, PDL=card.has_pdl)
 
 

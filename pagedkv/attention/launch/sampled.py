@@ -28,7 +28,7 @@ def decode(call: Call, sampling: Sampling) -> None:
 def _prop(call: Call, sampling: Sampling, card: Hardware, chosen: Tiles) -> None:
     device, (batch_size, num_heads, _) = call.q.device, call.q.shape
     layout = arguments.layout(call, chosen.rows, chosen.keys, transposed=chosen.transposed)
-    lanes, workers = _lanes_and_workers(call, card, chosen)
+    head_tiles, workers = _head_tiles_and_workers(call, card, chosen)
     max_strips = triton.cdiv(_most_keys(call), chosen.keys) * chosen.keys // STRIP.value
     distribution = Distribution(
         call.q.new_empty(batch_size, num_heads, max_strips, dtype=torch.float32),
@@ -37,7 +37,7 @@ def _prop(call: Call, sampling: Sampling, card: Hardware, chosen: Tiles) -> None
     qkv = arguments.qkv(call)
     common = (distribution, max_strips, *_keys(call), *_lengths(call, sampling))
     runtime.launch(
-        weigh_kernel, (lanes * workers,), device, qkv, *common,
+        weigh_kernel, (head_tiles * workers,), device, qkv, *common,
         L=layout, PDL=card.has_pdl, num_stages=arguments.stages(chosen.stages, call),
     )  # fmt: skip
     runtime.launch(
@@ -51,7 +51,7 @@ def _prop(call: Call, sampling: Sampling, card: Hardware, chosen: Tiles) -> None
 def _flash(call: Call, sampling: Sampling, card: Hardware, chosen: Tiles) -> None:
     device, (batch_size, num_heads, _) = call.q.device, call.q.shape
     layout = arguments.layout(call, chosen.rows, chosen.keys)
-    lanes, workers = _lanes_and_workers(call, card, chosen)
+    head_tiles, workers = _head_tiles_and_workers(call, card, chosen)
     slots = (batch_size + workers, num_heads)
     partials = Partials(
         call.q.new_empty(*slots, padded(call.v_cache.shape[3]), dtype=torch.float32),
@@ -60,7 +60,7 @@ def _flash(call: Call, sampling: Sampling, card: Hardware, chosen: Tiles) -> Non
     lengths = _lengths(call, sampling)
     limit = {} if chosen.max_registers is None else {"maxnreg": chosen.max_registers}
     runtime.launch(
-        flash_kernel, (lanes * workers,), device,
+        flash_kernel, (head_tiles * workers,), device,
         arguments.qkv(call), partials, *_keys(call), *lengths, *_draws(sampling),
         L=layout, PDL=card.has_pdl, num_stages=chosen.stages, **limit,
     )  # fmt: skip
@@ -71,10 +71,10 @@ def _flash(call: Call, sampling: Sampling, card: Hardware, chosen: Tiles) -> Non
     )  # fmt: skip
 
 
-def _lanes_and_workers(call: Call, card: Hardware, chosen: Tiles) -> tuple[int, int]:
+def _head_tiles_and_workers(call: Call, card: Hardware, chosen: Tiles) -> tuple[int, int]:
     num_kv_heads = call.k_cache.shape[2]
-    lanes = num_kv_heads * triton.cdiv(call.q.shape[1] // num_kv_heads, chosen.rows)
-    return lanes, max(1, card.num_sms * chosen.programs_per_sm // lanes)
+    head_tiles = num_kv_heads * triton.cdiv(call.q.shape[1] // num_kv_heads, chosen.rows)
+    return head_tiles, max(1, card.num_sms * chosen.programs_per_sm // head_tiles)
 
 
 def _most_keys(call: Call) -> int:

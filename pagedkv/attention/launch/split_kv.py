@@ -9,14 +9,14 @@ import torch
 import triton
 from torch import Tensor
 
-from pagedkv.attention.call import Call, Schedule, Splitting, Stacks, Workspace
+from pagedkv.attention.call import Call, Cascades, Schedule, Splitting, Workspace
 from pagedkv.attention.kernels.reduce import reduce_kernel
 from pagedkv.attention.kernels.schedule import (
     NONE,
     RECORD_SIZE,
     Item,
     balance_kernel,
-    cut_evenly_kernel,
+    split_evenly_kernel,
 )
 from pagedkv.attention.kernels.split import split_kernel
 from pagedkv.attention.kernels.views import MAX_PACK, Partials
@@ -41,8 +41,8 @@ class _Setup(NamedTuple):
     queries: int  # the most in a row
     rows: int  # of a program's tile
     pack: int  # KV heads in a program
-    lanes: int  # programs that together cover all heads
-    workers: int  # sets of lanes that fill the card once
+    head_tiles: int  # programs that together cover all heads
+    workers: int  # sets of head tiles that fill the card once
     on_hopper: bool  # whether the Hopper MLA kernel takes the calls that it supports
 
     @property
@@ -60,14 +60,14 @@ def decode(call: Call, splitting: Splitting, *, hopper: bool) -> None:
         chosen = rules.decode_rule(card, shape)  # a tuned entry would depend on the batch
     else:
         chosen = _tiles_for(card, shape, call.batch_size, max_seq_len or call.capacity)
-        if workspace and workspace.stacks and num_splits is None:
+        if workspace and workspace.cascades and num_splits is None:
             chosen = split_tiles(chosen, call.batch_size)
     setup = _setup(card, shape, chosen, 1, hopper and hopper_mla.serves(shape))
     if batch_invariant and num_splits is None:
         most = min(INVARIANT_MAX_SPLITS, setup.workers, call.capacity // INVARIANT_MIN_KEYS)
-        workspace = _cut_evenly(call, setup, max(most, 1), INVARIANT_MIN_KEYS)
+        workspace = _split_evenly(call, setup, max(most, 1), INVARIANT_MIN_KEYS)
     elif num_splits := num_splits or chosen.num_splits:
-        workspace = _cut_evenly(call, setup, num_splits, 1)
+        workspace = _split_evenly(call, setup, num_splits, 1)
     elif workspace is None:
         workspace = _balance_call(call, setup)
     _attend(call, setup, workspace, may_split=num_splits != 1)
@@ -92,14 +92,14 @@ def prepare_plan(
 ) -> list[Schedule]:
     """A workspace for each range of batch sizes that is scheduled alike.
 
-    Batches of up to `max_searched` rows are searched for shared prefixes, so theirs have stacks.
+    Batches of up to `max_searched` rows are searched for shared prefixes, so theirs have cascades.
     """
     card, on_hopper = runtime.hardware(device), hopper and hopper_mla.serves(shape)
-    stacks = prefixes.allocate(card, shape, max_searched, device) if max_searched else None
+    cascades = prefixes.allocate(card, shape, max_searched, device) if max_searched else None
 
     def setup_for(batch_size: int) -> tuple[_Setup, bool]:
         chosen = _tiles_for(card, shape, batch_size, max_seq_len)
-        if stacks is None or batch_size > max_searched:
+        if cascades is None or batch_size > max_searched:
             return _setup(card, shape, chosen, 1, on_hopper), False
         return _setup(card, shape, split_tiles(chosen, batch_size), 1, on_hopper), True
 
@@ -107,9 +107,9 @@ def prepare_plan(
     powers = [2**power for power in range(max_batch_size.bit_length() + 1)]
     sizes = sorted({min(power - less, max_batch_size) for power in powers for less in (0, 1)} - {0})
     schedules = []
-    for (setup, stacked), alike in itertools.groupby(sizes, setup_for):
+    for (setup, cascaded), alike in itertools.groupby(sizes, setup_for):
         largest = max(alike)
-        workspace = _balanced_workspace(setup, largest, device, stacks if stacked else None)
+        workspace = _balanced_workspace(setup, largest, device, cascades if cascaded else None)
         # Calls that are replayed before the first update then find no work, rather than garbage.
         workspace.items.fill_(-1)
         workspace.merges.fill_(-1)
@@ -159,14 +159,14 @@ def _setup(
     pack = math.gcd(shape.num_kv_heads, chosen.pack, MAX_PACK.value) if queries == 1 else 1
     while pack > 1 and pack * shape.group_size > rows:
         pack //= 2
-    lanes = shape.num_kv_heads // pack * triton.cdiv(shape.group_size, rows // queries)
-    workers = max(1, card.num_sms * chosen.programs_per_sm // lanes)
+    head_tiles = shape.num_kv_heads // pack * triton.cdiv(shape.group_size, rows // queries)
+    workers = max(1, card.num_sms * chosen.programs_per_sm // head_tiles)
     if on_hopper:  # its programs are wider, and each fills an SM
-        workers = max(1, card.num_sms // hopper_mla.count_lanes(shape.num_heads))
+        workers = max(1, card.num_sms // hopper_mla.count_head_tiles(shape.num_heads))
     # Leaving a few SMs idle costs no bandwidth, and common batches then divide without remainder.
     if (power := 1 << workers.bit_length() - 1) >= 0.95 * workers:
         workers = power
-    return _Setup(card, shape, chosen, queries, rows, pack, lanes, workers, on_hopper)
+    return _Setup(card, shape, chosen, queries, rows, pack, head_tiles, workers, on_hopper)
 
 
 def _balance_call(call: Call, setup: _Setup) -> Workspace:
@@ -179,11 +179,11 @@ def _balance_call(call: Call, setup: _Setup) -> Workspace:
     return workspace
 
 
-def _cut_evenly(call: Call, setup: _Setup, max_parts: int, min_keys: int) -> Workspace:
+def _split_evenly(call: Call, setup: _Setup, max_parts: int, min_keys: int) -> Workspace:
     workers = call.batch_size * max_parts
     workspace = _allocate(setup, workers, workers, workers if max_parts > 1 else 1, call.q.device)
     runtime.launch(
-        cut_evenly_kernel, (triton.cdiv(workers, SCHEDULE_CHUNK),), call.q.device,
+        split_evenly_kernel, (triton.cdiv(workers, SCHEDULE_CHUNK),), call.q.device,
         workspace.items, workspace.merges, call.seq_lens, call.batch_size, call.window, max_parts,
         min_keys, CHUNK=SCHEDULE_CHUNK, PDL=setup.card.has_pdl,
     )  # fmt: skip
@@ -191,15 +191,15 @@ def _cut_evenly(call: Call, setup: _Setup, max_parts: int, min_keys: int) -> Wor
 
 
 def _balanced_workspace(
-    setup: _Setup, batch_size: int, device: torch.device, stacks: Stacks | None = None
+    setup: _Setup, batch_size: int, device: torch.device, cascades: Cascades | None = None
 ) -> Workspace:
     """Only a worker's first and last item can be part of a split row, hence two slots each.
 
-    A row that is in a stack needs one even if it is whole.
+    A row that is in a cascade needs one even if it is whole.
     """
-    slots = 2 * setup.workers + (batch_size if stacks else 0)
+    slots = 2 * setup.workers + (batch_size if cascades else 0)
     workspace = _allocate(setup, setup.workers, setup.workers + batch_size, slots, device)
-    return workspace._replace(stacks=stacks)
+    return workspace._replace(cascades=cascades)
 
 
 def _allocate(
@@ -215,19 +215,19 @@ def _allocate(
 
 
 def _attend(call: Call, setup: _Setup, workspace: Workspace, *, may_split: bool) -> None:
-    card, shape, chosen, queries, rows, pack, lanes, _, on_hopper = setup
+    card, shape, chosen, queries, rows, pack, head_tiles, _, on_hopper = setup
     device, workers = call.q.device, workspace.merges.shape[0]
     layout = arguments.layout(call, rows, chosen.keys, transposed=chosen.transposed)
     can_pack = queries == 1 and shape.num_kv_heads % 2 == 0 and 2 * shape.group_size <= rows
     results = arguments.results(call)
     partials = Partials(workspace.partial_out, workspace.partial_lse)
-    if workspace.stacks:
-        prefixes.attend(call, workspace.stacks)
+    if workspace.cascades:
+        prefixes.attend(call, workspace.cascades)
     if on_hopper and hopper_mla.supports(call):
         hopper_mla.run(call, workspace)
     else:
         runtime.launch(
-            split_kernel, (lanes * workers,), device,
+            split_kernel, (head_tiles * workers,), device,
             arguments.qkv(call), results, partials, workspace.items,
             call.block_tables, arguments.table_stride(call), arguments.scaling(call),
             call.window, call.reach, pack.bit_length() - 1 if can_pack else None,
@@ -235,13 +235,13 @@ def _attend(call: Call, setup: _Setup, workspace: Workspace, *, may_split: bool)
             L=layout, QUERIES=queries, PREFETCH=chosen.prefetch, PDL=card.has_pdl,
             num_warps=chosen.warps, num_stages=arguments.stages(chosen.stages, call),
         )  # fmt: skip
-    per_cut = card.num_sms * chosen.reduce_programs_per_sm // max(workers - 1, 1)
-    per_cut = max(1, min(per_cut, queries * shape.num_heads))
-    if workspace.stacks:
-        prefixes.reduce(call, workspace, layout, chosen, per_cut)
+    per_boundary = card.num_sms * chosen.reduce_programs_per_sm // max(workers - 1, 1)
+    per_boundary = max(1, min(per_boundary, queries * shape.num_heads))
+    if workspace.cascades:
+        prefixes.reduce(call, workspace, layout, chosen, per_boundary)
     elif may_split:  # one worker gives an empty grid, which compiles for later calls
         runtime.launch(
-            reduce_kernel, (workers - 1, per_cut), device,
+            reduce_kernel, (workers - 1, per_boundary), device,
             partials, workspace.merges, results,
             L=layout, QUERIES=queries, TILE=chosen.reduce_tile, PDL=card.has_pdl,
             num_warps=chosen.reduce_warps, num_stages=1,

@@ -1,4 +1,4 @@
-"""The launch settings of stacked attention, and the estimates that decide where it pays."""
+"""The launch settings of cascade attention, and the estimates that decide where it pays."""
 
 import functools
 from typing import NamedTuple
@@ -11,13 +11,13 @@ from pagedkv.gpu.runtime import Hardware
 
 MAX_ROWS = 2048  # the search compares all pairs of rows, so a larger batch is not searched
 MIN_GAIN_BYTES = 48 << 20  # a second stage has to start, and repeated reads partly hit L2 anyway
-STACK_COST = 256  # what starting a stack takes, in keys
+CASCADE_COST = 256  # what starting a cascade takes, in keys
 MEMBER_COST = 16  # and merging the result of one of its rows
 MIN_KEYS = 128  # of a worker's share
 
 
-class StackTiles(NamedTuple):
-    """The settings of the stack kernel, and of the merge of its results."""
+class CascadeTiles(NamedTuple):
+    """The settings of the cascade kernel, and of the merge of its results."""
 
     rows: int  # (member, head) pairs in a tile
     keys: int
@@ -29,8 +29,8 @@ class StackTiles(NamedTuple):
 
 
 @functools.cache
-def stack_tiles(card: Hardware, shape: HeadShape) -> StackTiles:
-    """A stack is a prefill tile whose queries come from several rows.
+def cascade_tiles(card: Hardware, shape: HeadShape) -> CascadeTiles:
+    """A cascade is a prefill tile whose queries come from several rows.
 
     `rows` must not depend on whether V lies in K, since a plan can only guess that.
     """
@@ -41,17 +41,17 @@ def stack_tiles(card: Hardware, shape: HeadShape) -> StackTiles:
         # Hopper's own product needs 64 rows.
         chosen = rules.PrefillTiles(64, 32 if shape.reuses_keys else 16, warps=8, stages=5)
     if shape.num_kv_heads < 4:  # many workers, so many parts
-        return StackTiles(*chosen, registers, reduce_width=min(128, v_tile), reduce_parts=8)
-    return StackTiles(*chosen, registers, reduce_width=min(256, 2 * v_tile), reduce_parts=4)
+        return CascadeTiles(*chosen, registers, reduce_width=min(128, v_tile), reduce_parts=8)
+    return CascadeTiles(*chosen, registers, reduce_width=min(256, 2 * v_tile), reduce_parts=4)
 
 
 def split_tiles(chosen: DecodeTiles, batch_size: int) -> DecodeTiles:
-    """Split-KV's settings beside stacks, which leave it short rows. Larger packs make fewer."""
+    """Split-KV's settings beside cascades, which leave it short rows. Larger packs make fewer."""
     return chosen._replace(pack=4 if batch_size >= 64 else chosen.pack, num_splits=None)
 
 
 def pass_cost(shape: HeadShape) -> float:
-    """The time that a stack takes over some keys, if one row alone takes 1."""
+    """The time that a cascade takes over some keys, if one row alone takes 1."""
     if padded(shape.v_head_dim) > 256:
         return 4.0
     if shape.dtype == torch.float32 or shape.kv_dtype.itemsize == 1:
@@ -60,7 +60,7 @@ def pass_cost(shape: HeadShape) -> float:
 
 
 def min_gain(shape: HeadShape) -> int:
-    """The keys that all stacks together must save."""
+    """The keys that all cascades together must save."""
     return max(1, MIN_GAIN_BYTES // (shape.bytes_per_key * shape.num_kv_heads))
 
 

@@ -59,4 +59,4 @@ def launches():
 @pytest.mark.sm_90
 def test_compiles_and_fits_shared_memory():
     names = compiled_kernels("sm_90", "tests.attention.hopper.test_hopper_mla_support:launches")
-    assert names == {"cut_evenly_kernel", "mla_split_kernel"}
+    assert names == {"split_evenly_kernel", "mla_split_kernel"}

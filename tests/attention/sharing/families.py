@@ -46,12 +46,12 @@ def spoil(batch, blocks):
         cache.view(torch.uint8)[blocks.long()] = 0xFF  # NaN in every type
 
 
-def found_stacks(plan):
-    """The (start, end, rows) of each stack in the plan's last update."""
-    stacks = plan._workspace.stacks
-    wholes = stacks.wholes[: 2 * plan._batch_size].tolist()
+def found_cascades(plan):
+    """The (start, end, rows) of each cascade in the plan's last update."""
+    cascades = plan._workspace.cascades
+    wholes = cascades.wholes[: 2 * plan._batch_size].tolist()
     return sorted(
-        (start, end, [claim // 2 for claim in stacks.members[name, :size].tolist()])
+        (start, end, [segment // 2 for segment in cascades.members[name, :size].tolist()])
         for leader, start, end, _, _, name, size, _ in wholes
         if leader != -1
     )

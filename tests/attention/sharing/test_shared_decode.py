@@ -1,4 +1,4 @@
-"""Decode with `share_prefixes=True`, against float64. Each test also checks what was stacked."""
+"""Decode with `share_prefixes=True`, against float64. Each test also checks the cascades found."""
 
 import pytest
 import torch
@@ -6,28 +6,28 @@ import torch
 from pagedkv.attention import paged_decode
 from pagedkv.errors import InvalidArgumentError
 from tests.attention.reference import FP8, assert_close, make_batch, make_plan
-from tests.attention.sharing.families import found_stacks, make_family, spoil
+from tests.attention.sharing.families import found_cascades, make_family, spoil
 
-pytestmark = pytest.mark.usefixtures("eager_to_stack")
+pytestmark = pytest.mark.usefixtures("eager_to_cascade")
 
 TRITON = {"backend": "triton", "return_lse": True}
 
 
 def decode(batch, plan=None, **options):
-    """Check the result, and return the stacks."""
+    """Check the result, and return the cascades."""
     plan = plan or make_plan(batch, share_prefixes=True, window=options.get("window"))
     plan.update(batch.block_tables, batch.seq_lens)
-    for each in (plan._workspace, plan._workspace.stacks):
+    for each in (plan._workspace, plan._workspace.cascades):
         each.partial_lse.fill_(torch.nan)  # a slot that is merged must have been written
     result = paged_decode(*batch.decode, plan=plan, **TRITON, **options)
     assert_close(result, batch.expected(**options))
-    return found_stacks(plan)
+    return found_cascades(plan)
 
 
 def test_groups_under_a_system_prompt_among_strangers_and_empty_rows(device, half):
     rows = [300, 0, (230, 0, 208), 500, (330, 2, 224), (310, 0, 288), 0, (209, 0, 208)]
-    stacks = decode(make_family(device, rows, dtype=half))
-    assert stacks == [(0, 208, [0, 2, 4, 5, 7]), (208, 224, [2, 4]), (208, 288, [0, 5])]
+    cascades = decode(make_family(device, rows, dtype=half))
+    assert cascades == [(0, 208, [0, 2, 4, 5, 7]), (208, 224, [2, 4]), (208, 288, [0, 5])]
 
 
 @pytest.mark.parametrize("block_size", [1, 24, 128])
@@ -38,7 +38,7 @@ def test_rows_that_share_all_their_keys(device, half, block_size):
     ]
 
 
-def test_a_group_too_large_for_one_stack(device):
+def test_a_group_too_large_for_one_cascade(device):
     rows = [64] + [(64 + i, 0, 64) for i in range(6)]
     batch = make_family(device, rows, heads=(6, 1), dims=(80, 48), dtype=torch.float32)
     assert decode(batch, scale=0.3) == [(0, 64, [0, 1, 2, 3, 4]), (0, 64, [5, 6])]
@@ -86,7 +86,7 @@ def test_one_plan_serves_changing_batches(device, half):
     plan.update(None, contiguous.seq_lens)
     assert_close(paged_decode(*contiguous.decode, plan=plan, **TRITON), contiguous.expected())
     plan.update(shared.block_tables[:0], shared.seq_lens[:0])
-    assert found_stacks(plan) == []
+    assert found_cascades(plan) == []
 
 
 @pytest.mark.parametrize(
@@ -119,4 +119,4 @@ def test_under_torch_compile(device, half):
     torch.compiler.reset()
     result = torch.compile(step, fullgraph=True, backend=compiler)(*batch.decode)
     assert_close(result, batch.expected())
-    assert found_stacks(plan) == [(0, 64, [0, 1])]
+    assert found_cascades(plan) == [(0, 64, [0, 1])]

@@ -8,7 +8,7 @@ import torch
 from pagedkv.attention import paged_decode
 from pagedkv.attention.tiles.prefixes import MAX_ROWS
 from tests.attention.reference import FP8, assert_close, make_plan
-from tests.attention.sharing.families import found_stacks, make_family, random_rows
+from tests.attention.sharing.families import found_cascades, make_family, random_rows
 
 pytestmark = pytest.mark.gpu
 
@@ -37,7 +37,7 @@ def test_one_graph_serves_shared_and_unshared_batches(device):
     steps.copy_(steps.roll(-1, 0))
     for _ in range(20):
         graph.replay()
-    assert [len(members) for _, _, members in found_stacks(plan)] == [32, 8]
+    assert [len(members) for _, _, members in found_cascades(plan)] == [32, 8]
     for step, seq_lens in enumerate(steps.tolist()):
         batch.rows = [(k[:n], v[:n]) for (k, v), n in zip(rows, seq_lens, strict=True)]
         expected = batch.expected()
@@ -63,7 +63,7 @@ def test_new_sizes_neither_compile_nor_sync(device, monkeypatch):
     assert [job["repr"] for job in compiled] == []
 
 
-@pytest.mark.usefixtures("eager_to_stack")
+@pytest.mark.usefixtures("eager_to_cascade")
 @pytest.mark.parametrize(
     ("shape", "window"),
     [(LLAMA, None), (LLAMA, 300), (LLAMA | {"kv_dtype": FP8}, None), (MLA, None)],
@@ -77,7 +77,7 @@ def test_random_families(device, shape, window):
         plan.update(batch.block_tables, batch.seq_lens)
         result = paged_decode(*batch.decode, plan=plan, window=window, return_lse=True)
         assert_close(result, batch.expected(window=window))
-        assert batch_size < 70 or found_stacks(plan)
+        assert batch_size < 70 or found_cascades(plan)
 
 
 def test_the_largest_batch_that_is_searched(device):
@@ -86,4 +86,4 @@ def test_the_largest_batch_that_is_searched(device):
     plan = make_plan(batch, share_prefixes=True)
     plan.update(batch.block_tables, batch.seq_lens)
     assert_close(paged_decode(*batch.decode, plan=plan, return_lse=True), batch.expected())
-    assert sum(len(members) for _, _, members in found_stacks(plan)) == MAX_ROWS
+    assert sum(len(members) for _, _, members in found_cascades(plan)) == MAX_ROWS

@@ -1,4 +1,4 @@
-"""How a batch is cut into work items, which is decided on the device.
+"""How a batch is split into work items, which is decided on the device.
 
 A work item is a tile of one row's queries, for one pack of heads, over all their keys or a part
 of them. A small kernel numbers the items so that the longest come first. Its plan is an array of
@@ -20,7 +20,7 @@ from pagedkv.gpu.pdl import release_successor, wait_for_predecessor
 RECORD = tl.constexpr(8)
 PLAN_ROWS = tl.constexpr(16)  # rows that one program of the planning kernel ranks
 _RIVALS = tl.constexpr(128)  # rows that it compares them with at a time
-MIN_CUT_KEYS = tl.constexpr(2048)  # cutting a shorter row saves little more than merging costs
+MIN_SPLIT_KEYS = tl.constexpr(2048)  # in a shorter row it saves little more than merging costs
 MAX_PARTS = tl.constexpr(32)
 _MIN_PART_KEYS = tl.constexpr(256)
 
@@ -38,7 +38,7 @@ class Work(NamedTuple):
     slot: tl.tensor  # where a part's result goes; -1 for a whole item
 
 
-class Batch(NamedTuple):
+class RowLengths(NamedTuple):
     size: tl.tensor
     query_starts: tl.tensor | None
     seq_lens: tl.tensor | None
@@ -72,7 +72,7 @@ def plan_prefill(
     """Sort the rows by their keys, most first, by counting the rows that go before each."""
     release_successor(PDL)
     wait_for_predecessor(PDL)
-    batch = Batch(size, query_starts, seq_lens, dense_queries, dense_keys, min_queries)
+    batch = RowLengths(size, query_starts, seq_lens, dense_queries, dense_keys, min_queries)
     share = _fair_share(batch, max_keys, QUERIES, PACKS, PROGRAMS)
     rows = tl.program_id(0) * PLAN_ROWS + tl.arange(0, PLAN_ROWS)
     first, queries, keys = _read_rows(batch, rows)
@@ -103,7 +103,7 @@ def plan_prefill(
 
 
 @triton.jit
-def _read_rows(batch: Batch, rows: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def _read_rows(batch: RowLengths, rows: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The first token, queries and keys of each row; a row that is not ours has neither."""
     exists = rows < batch.size
     if batch.query_starts is None:
@@ -118,7 +118,7 @@ def _read_rows(batch: Batch, rows: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.
 
 @triton.jit
 def _fair_share(
-    batch: Batch,
+    batch: RowLengths,
     max_keys: tl.tensor,
     QUERIES: tl.constexpr,
     PACKS: tl.constexpr,
@@ -136,7 +136,7 @@ def _fair_share(
 def _count_parts(keys: tl.tensor, max_keys: tl.tensor, share: tl.tensor) -> tl.tensor:
     """No part is less than a share, so a batch never has more parts than there are programs."""
     keys = tl.minimum(keys, max_keys)
-    parts = tl.where(keys < MIN_CUT_KEYS, 1, keys // tl.maximum(share, _MIN_PART_KEYS))
+    parts = tl.where(keys < MIN_SPLIT_KEYS, 1, keys // tl.maximum(share, _MIN_PART_KEYS))
     return tl.minimum(tl.maximum(parts, 1), MAX_PARTS)
 
 
@@ -192,7 +192,7 @@ def describe_item(
     horizon = tl.load(record + 5) + first_query
     start, stop = _key_range(horizon, num_queries, row_keys, window, CONFIG)
     if parts > 1:
-        start, stop = _cut(start, stop, part, parts, CONFIG)
+        start, stop = _split(start, stop, part, parts, CONFIG)
     sees_keys = exists & (start < stop)
     return Work(
         row=tl.load(record + 1),
@@ -238,10 +238,10 @@ def _key_range(
 
 
 @triton.jit
-def _cut(
+def _split(
     start: tl.tensor, stop: tl.tensor, part: tl.tensor, parts: tl.tensor, CONFIG: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """One part of a range of keys, which is cut between tiles."""
+    """One part of a range of keys, which is split between tiles."""
     first = start // CONFIG.keys
     count = (stop + CONFIG.keys - 1) // CONFIG.keys - first
     return (

@@ -1,11 +1,11 @@
-"""Attend to shared keys once for a whole stack of rows."""
+"""Attend to shared keys once for a whole cascade of rows."""
 
 import triton
 import triton.language as tl
 
-from pagedkv.attention.call import Stacks
+from pagedkv.attention.call import Cascades
 from pagedkv.attention.kernels import softmax
-from pagedkv.attention.kernels.prefixes.find import LEVELS, load_claim
+from pagedkv.attention.kernels.prefixes.find import LEVELS, load_segment
 from pagedkv.attention.kernels.schedule import NONE, load_item
 from pagedkv.attention.kernels.softmax import Queries, Scaling, State
 from pagedkv.attention.kernels.split import store_partial
@@ -14,14 +14,14 @@ from pagedkv.gpu.pdl import release_successor, wait_for_predecessor
 
 
 @triton.jit(do_not_specialize=["table_stride"], do_not_specialize_on_alignment=["tables"])
-def stack_kernel(
+def cascade_kernel(
     qkv: Operands,
-    stacks: Stacks,
+    cascades: Cascades,
     tables: tl.tensor,
     table_stride: tl.tensor,
     scaling: Scaling,
     L: tl.constexpr,
-    STACK: tl.constexpr,
+    MEMBERS: tl.constexpr,
     WINDOWED: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -33,7 +33,7 @@ def stack_kernel(
     KV_HEADS: tl.constexpr = L.num_heads // L.group_size
     release_successor(PDL)
     worker, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
-    item = load_item(stacks.items, worker)
+    item = load_item(cascades.items, worker)
     if item.row == NONE:
         if tl.program_id(0) == tl.num_programs(0) - 1:
             wait_for_predecessor(PDL)  # or this kernel could end before the one before it
@@ -41,16 +41,18 @@ def stack_kernel(
 
     member = tl.arange(0, L.rows) // L.group_size
     head = kv_head * L.group_size + tl.arange(0, L.rows) % L.group_size
-    partials = Partials(stacks.partial_out, stacks.partial_lse)
+    partials = Partials(cascades.partial_out, cascades.partial_lse)
     while item.row != NONE:
-        following = load_item(stacks.items, item.link)  # early, to hide its latency
+        following = load_item(cascades.items, item.link)  # early, to hide its latency
         valid = member < item.num_queries
-        claims = tl.load(stacks.members + item.first_token * STACK + member, mask=valid, other=0)
+        segments = tl.load(
+            cascades.members + item.first_token * MEMBERS + member, mask=valid, other=0
+        )
         wait_for_predecessor(PDL)
-        slots = tl.load(stacks.first_slots + claims, mask=valid, other=0) + item.slot
-        first = load_claim(stacks.claims, claims, valid).start
+        slots = tl.load(cascades.first_slots + segments, mask=valid, other=0) + item.slot
+        first = load_segment(cascades.segments, segments, valid).start
         bounds = (first if WINDOWED else tl.zeros_like(member), tl.zeros_like(member) + item.end)
-        where = (0, claims // LEVELS, head)
+        where = (0, segments // LEVELS, head)
         queries = softmax.load_queries(qkv.q, where, valid, bounds, scaling, L)
         source = Keys(qkv.k, qkv.v, tables, table_stride, item.row, kv_head, None)
 

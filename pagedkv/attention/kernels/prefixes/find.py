@@ -1,11 +1,12 @@
 """Find, from the block tables alone, which rows should attend to which keys together.
 
-Each row makes up to LEVELS claims, one after the other along its keys. A claim says "these keys of
-mine are also the leader's", and is checked entry by entry. Rows with equal claims form stacks.
+Each row has up to LEVELS segments, one after the other along its keys. A segment is a range of keys
+that another row, its leader, has too, which is checked entry by entry. Rows with equal segments
+form a cascade.
 
     row 0   | system prompt | question A | own |
-    row 1   | system prompt | own            |        claims of row 2: up to the end of the system
-    row 2   | system prompt | question A | own |      prompt, then of question A, both led by row 0
+    row 1   | system prompt | own            |      segments of row 2: up to the end of the system
+    row 2   | system prompt | question A | own |    prompt, then of question A, both led by row 0
 
 Whatever the search and the estimates get wrong costs only time: the check alone makes it exact.
 """
@@ -15,7 +16,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from pagedkv.attention.call import Stacks
+from pagedkv.attention.call import Cascades
 from pagedkv.attention.kernels.schedule import (
     GRAIN,
     NONE,
@@ -30,21 +31,21 @@ LEVELS = tl.constexpr(2)
 CHECK_CHUNK = tl.constexpr(2048)  # table entries
 
 
-class Claim(NamedTuple):
-    """Claim i belongs to row i // LEVELS."""
+class Segment(NamedTuple):
+    """Segment i belongs to row i // LEVELS."""
 
-    leader: Any  # NONE if the row claims nothing
-    floor: Any  # where the row's claim before this one ends
+    leader: Any  # NONE if the row shares nothing
+    floor: Any  # where the row's segment before this one ends
     start: Any  # later than the floor if a window hides keys from the row
     end: Any
-    gain: Any  # the row's part of what its stacks save, in keys read
+    gain: Any  # the row's part of what its cascades save, in keys read
 
 
 class Costs(NamedTuple):
-    """What stacking takes, in keys that one row reads."""
+    """What a cascade takes, in keys that one row reads."""
 
-    key: Any  # for each stack that passes over it
-    start: Any  # of a stack, in its own keys
+    key: Any  # for each cascade that passes over it
+    start: Any  # of a cascade, in its own keys
     member: Any
 
 
@@ -55,9 +56,9 @@ class Tables(NamedTuple):
 
 
 @triton.jit
-def load_claim(claims: tl.tensor, index: tl.tensor, valid: tl.tensor) -> Claim:
-    at = claims + index * RECORD_SIZE
-    return Claim(
+def load_segment(segments: tl.tensor, index: tl.tensor, valid: tl.tensor) -> Segment:
+    at = segments + index * RECORD_SIZE
+    return Segment(
         tl.load(at, mask=valid, other=NONE),
         tl.load(at + 1, mask=valid, other=0),
         tl.load(at + 2, mask=valid, other=0),
@@ -70,8 +71,8 @@ def load_claim(claims: tl.tensor, index: tl.tensor, valid: tl.tensor) -> Claim:
     do_not_specialize=["table_stride", "block_size", "window"],
     do_not_specialize_on_alignment=["block_tables", "seq_lens"],
 )
-def claim_kernel(
-    claims: tl.tensor,
+def segment_kernel(
+    segments: tl.tensor,
     block_tables: tl.tensor,
     table_stride: tl.tensor,
     block_size: tl.tensor,
@@ -79,7 +80,7 @@ def claim_kernel(
     window: tl.tensor,
     costs: Costs,
     ROWS: tl.constexpr,
-    STACK: tl.constexpr,
+    MEMBERS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """A program for each row, which it compares with all ROWS at once."""
@@ -94,46 +95,48 @@ def claim_kernel(
     floor = tl.zeros([], tl.int32)
     for level in range(LEVELS):
         start = tl.maximum(floor, own.start)
-        end, gain = _best_end(common, start, costs, STACK)
+        end, gain = _best_end(common, start, costs, MEMBERS)
         leader = tl.min(tl.where(common >= end, rows, ROWS))
         holds = (end > start) & _same_blocks(tables, row, leader, start, end)
-        claim = Claim(tl.where(holds, leader, NONE), floor, start, end, tl.where(holds, gain, 0))
-        store_records(claims, row * LEVELS + level, claim, True)
+        segment = Segment(
+            tl.where(holds, leader, NONE), floor, start, end, tl.where(holds, gain, 0)
+        )
+        store_records(segments, row * LEVELS + level, segment, True)
         floor = tl.where(holds, end, floor)
 
 
 @triton.jit(do_not_specialize=["min_gain"])
 def group_kernel(
-    stacks: Stacks,
+    cascades: Cascades,
     min_gain: tl.tensor,
     ROWS: tl.constexpr,
-    STACK: tl.constexpr,
+    MEMBERS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A program for each claim. Equal ones fill stacks in order, each named by its first claim.
+    """A program for each segment. Equal ones fill cascades in order, each named by its first.
 
-    There are no stacks unless together they save more than running them at all takes.
+    There are no cascades unless together they save more than running them at all takes.
     """
     release_successor(PDL)
     wait_for_predecessor(PDL)
     index, indices = tl.program_id(0), tl.arange(0, ROWS * LEVELS)
-    own = load_claim(stacks.claims, index, True)
-    others = load_claim(stacks.claims, indices, indices < tl.num_programs(0))
-    stacked = (own.leader != NONE) & (tl.sum(others.gain.to(tl.int64)) >= min_gain)
+    own = load_segment(cascades.segments, index, True)
+    others = load_segment(cascades.segments, indices, indices < tl.num_programs(0))
+    cascaded = (own.leader != NONE) & (tl.sum(others.gain.to(tl.int64)) >= min_gain)
 
     equal = (others.leader == own.leader) & (others.floor == own.floor) & (others.end == own.end)
     ranks = tl.cumsum(equal.to(tl.int32)) - 1
     rank = tl.sum((equal & (indices < index)).to(tl.int32))
-    together = equal & (ranks // STACK == rank // STACK)
+    together = equal & (ranks // MEMBERS == rank // MEMBERS)
     name = tl.min(tl.where(together, indices, index))
-    tl.store(stacks.stack_of + index, tl.where(stacked, name, NONE))
-    tl.store(stacks.members + name * STACK + rank % STACK, index, mask=stacked)
+    tl.store(cascades.cascade_of + index, tl.where(cascaded, name, NONE))
+    tl.store(cascades.members + name * MEMBERS + rank % MEMBERS, index, mask=cascaded)
 
     start = tl.min(tl.where(together, others.start, own.start))
     size = tl.sum(together.to(tl.int32))
-    leader = tl.where(stacked & (name == index), own.leader, NONE)
+    leader = tl.where(cascaded & (name == index), own.leader, NONE)
     whole = Item(leader, start, own.end, index, index, name, size, own.end)
-    store_records(stacks.wholes, index, whole, True)
+    store_records(cascades.wholes, index, whole, True)
 
 
 @triton.jit
@@ -158,9 +161,9 @@ def _common_keys(tables: Tables, own: Item, others: Item) -> tl.tensor:
 
 @triton.jit
 def _best_end(
-    common: tl.tensor, start: tl.tensor, costs: Costs, STACK: tl.constexpr
+    common: tl.tensor, start: tl.tensor, costs: Costs, MEMBERS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The end of the claim that saves most, or `start` if none saves; and the gain for each row.
+    """The end of the segment that saves most, or `start` if none saves; and the gain for each row.
 
     Every row that shares those keys weighs them alike, so they agree with no need to confer.
     """
@@ -168,7 +171,7 @@ def _best_end(
     end = tl.max(common)
     while end > start:
         num_rows, keys = tl.sum((common >= end).to(tl.int32)), (end - start).to(tl.float32)
-        passes = tl.cdiv(num_rows, STACK) * (keys + costs.start) * costs.key
+        passes = tl.cdiv(num_rows, MEMBERS) * (keys + costs.start) * costs.key
         gain = num_rows * (keys - costs.member) - passes
         if gain > best_gain:
             best_end, best_gain, best_rows = end, gain, num_rows

@@ -1,11 +1,11 @@
-"""Split-KV's second stage, where some rows have parts from stacks too."""
+"""Split-KV's second stage, where some rows have parts from cascades too."""
 
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from pagedkv.attention.kernels.reduce import cut_team, reduce_row
+from pagedkv.attention.kernels.reduce import boundary_team, reduce_row
 from pagedkv.attention.kernels.schedule import NONE, RECORD_SIZE, load_merge
 from pagedkv.attention.kernels.softmax import LOWEST, MINUS_INF, State, normalise, store_result
 from pagedkv.attention.kernels.views import Partials, Results
@@ -13,33 +13,33 @@ from pagedkv.gpu.pdl import release_successor, wait_for_predecessor
 
 
 class RowParts(NamedTuple):
-    """Two runs of slots: among the stacks' partial results, and among split-KV's."""
+    """Two runs of slots: among the cascades' partial results, and among split-KV's."""
 
-    num_shared: Any  # NONE if the row is in no stack
+    num_shared: Any  # NONE if the row is in no cascade
     first_shared: Any
     num_own: Any
     first_own: Any
 
 
-@triton.jit(do_not_specialize=["num_cuts", "per_cut", "num_rows"])
-def reduce_stacked_kernel(
+@triton.jit(do_not_specialize=["num_boundaries", "per_boundary", "num_rows"])
+def reduce_cascaded_kernel(
     shared: Partials,
     own: Partials,
     row_parts: tl.tensor,
     merges: tl.tensor,
     results: Results,
     num_rows: tl.tensor,
-    num_cuts: tl.tensor,
-    per_cut: tl.tensor,
+    num_boundaries: tl.tensor,
+    per_boundary: tl.tensor,
     L: tl.constexpr,
     HEADS: tl.constexpr,
     PARTS: tl.constexpr,
     TILE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Each program serves some heads of a stacked row, and a cut as in `reduce_kernel`.
+    """Each program serves some heads of a cascade's row, and a boundary as in `reduce_kernel`.
 
-    Split-KV released this kernel only after the stacks had ended, so their parts are merged while
+    Split-KV released this kernel only after the cascades had ended, so their parts are merged while
     it runs, before its keys drive them out of L2.
     """
     PER_ROW: tl.constexpr = (L.num_heads + HEADS - 1) // HEADS
@@ -47,7 +47,8 @@ def reduce_stacked_kernel(
     program = tl.program_id(0)
     row, heads = program // PER_ROW, program % PER_ROW * HEADS + tl.arange(0, HEADS)
     parts = _load_row_parts(row_parts, row, row < num_rows)
-    cut = load_merge(merges, tl.minimum(program // per_cut, num_cuts))  # the last is never a cut
+    # The last record is never a boundary.
+    merge = load_merge(merges, tl.minimum(program // per_boundary, num_boundaries))
 
     if parts.num_shared != NONE:
         state = State(
@@ -61,9 +62,10 @@ def reduce_stacked_kernel(
         factor, lse = normalise(state.largest, state.total)
         result = state.acc * factor[:, None], lse
         store_result(results, (0, row, heads), heads < L.num_heads, result, L)
-    if (cut.num_parts != NONE) | (program == 0):  # the others make room for the next kernel
+    if (merge.num_parts != NONE) | (program == 0):  # the others make room for the next kernel
         wait_for_predecessor(PDL)
-        reduce_row(own, cut, cut_team(cut, program % per_cut, per_cut), results, L, 1, TILE)
+        team = boundary_team(merge, program % per_boundary, per_boundary)
+        reduce_row(own, merge, team, results, L, 1, TILE)
 
 
 @triton.jit

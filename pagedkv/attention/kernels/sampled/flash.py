@@ -46,30 +46,30 @@ def flash_kernel(
     PDL: tl.constexpr,
 ) -> None:
     """Each worker attends to samples from its run of tiles."""
-    lane = scores.this_lane(L)
+    head_tile = scores.this_head_tile(L)
     wait_for_predecessor(PDL)
     release_successor(PDL)
     lengths = Lengths(seq_lens, batch_size, capacity, window, min_length)
-    row, start, remaining = run_of(lengths, lane.worker, lane.num_workers, L.keys)
+    row, start, remaining = run_of(lengths, head_tile.worker, head_tile.num_workers, L.keys)
     while remaining > 0:
         span = span_of(lengths, row, L.keys)
         end = tl.minimum(span.num_tiles, start + remaining)
         if end > start:
-            where, bounds = (0, row, lane.heads), (span.first, span.end)
-            queries = softmax.load_queries(qkv.q, where, lane.valid, bounds, scaling, L)
-            source = Keys(qkv.k, qkv.v, tables, table_stride, row, lane.kv_head, None)
+            where, bounds = (0, row, head_tile.heads), (span.first, span.end)
+            queries = softmax.load_queries(qkv.q, where, head_tile.valid, bounds, scaling, L)
+            source = Keys(qkv.k, qkv.v, tables, table_stride, row, head_tile.kv_head, None)
             seed = tl.load(seeds + row.to(tl.int64) * seed_stride)
             stream = noise.stream_of(seed, layer, span.end - 1)
             budget = tl.maximum(num_samples // span.num_tiles, 1).to(tl.float32)
             state = softmax.empty_state(L)
             for index in range(start, end):
                 tile = scores.score_tile(queries, source, index, scaling.soft_cap, L)
-                offsets = noise.offset_of(stream, lane.heads, index)
+                offsets = noise.offset_of(stream, head_tile.heads, index)
                 state = _add_samples(
-                    state, tile, source, lane.valid, offsets, budget, queries.main.dtype, L
+                    state, tile, source, head_tile.valid, offsets, budget, queries.main.dtype, L
                 )
-            slots = (row + lane.worker).to(tl.int64) * L.num_heads + lane.heads
-            store_partial(partials, slots, lane.valid, softmax.finish(state, scaling, L), L)
+            slots = (row + head_tile.worker).to(tl.int64) * L.num_heads + head_tile.heads
+            store_partial(partials, slots, head_tile.valid, softmax.finish(state, scaling, L), L)
         remaining -= end - start
         row, start = row + 1, tl.zeros_like(start)
 

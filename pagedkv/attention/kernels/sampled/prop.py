@@ -47,23 +47,23 @@ def weigh_kernel(
     PDL: tl.constexpr,
 ) -> None:
     """Each worker weighs the keys of its run of tiles."""
-    lane = scores.this_lane(L)
+    head_tile = scores.this_head_tile(L)
     wait_for_predecessor(PDL)
     release_successor(PDL)
     lengths = Lengths(seq_lens, batch_size, capacity, window, min_length)
-    row, start, remaining = run_of(lengths, lane.worker, lane.num_workers, L.keys)
+    row, start, remaining = run_of(lengths, head_tile.worker, head_tile.num_workers, L.keys)
     while remaining > 0:
         span = span_of(lengths, row, L.keys)
         end = tl.minimum(span.num_tiles, start + remaining)
         if end > start:
-            where, bounds = (0, row, lane.heads), (span.first, span.end)
-            queries = softmax.load_queries(qkv.q, where, lane.valid, bounds, scaling, L)
-            source = Keys(qkv.k, qkv.v, tables, table_stride, row, lane.kv_head, None)
-            first_strips = (row.to(tl.int64) * L.num_heads + lane.heads) * max_strips
+            where, bounds = (0, row, head_tile.heads), (span.first, span.end)
+            queries = softmax.load_queries(qkv.q, where, head_tile.valid, bounds, scaling, L)
+            source = Keys(qkv.k, qkv.v, tables, table_stride, row, head_tile.kv_head, None)
+            first_strips = (row.to(tl.int64) * L.num_heads + head_tile.heads) * max_strips
             for index in range(start, end):
                 tile = scores.score_tile(queries, source, index, scaling.soft_cap, L)
                 strips = first_strips + index * (L.keys // STRIP)
-                _store_strips(distribution, strips, lane.valid, tile.scores, L)
+                _store_strips(distribution, strips, head_tile.valid, tile.scores, L)
         remaining -= end - start
         row, start = row + 1, tl.zeros_like(start)
 

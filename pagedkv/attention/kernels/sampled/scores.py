@@ -10,8 +10,8 @@ from pagedkv.attention.kernels.softmax import MINUS_INF, Queries
 from pagedkv.attention.kernels.views import Keys, find_keys, load_heads, locate
 
 
-class Lane(NamedTuple):
-    """A worker has a program for each lane: the queries of a KV head, or a part of them."""
+class HeadTile(NamedTuple):
+    """A worker has a program for each head tile: the queries of a KV head, or a part of them."""
 
     worker: Any
     num_workers: Any
@@ -27,15 +27,15 @@ class Tile(NamedTuple):
 
 
 @triton.jit
-def this_lane(L: tl.constexpr) -> Lane:
+def this_head_tile(L: tl.constexpr) -> HeadTile:
     PER_GROUP: tl.constexpr = (L.group_size + L.rows - 1) // L.rows
-    LANES: tl.constexpr = L.num_heads // L.group_size * PER_GROUP
-    worker = tl.program_id(0) // LANES
-    lane = tl.program_id(0) - worker * LANES
-    kv_head = lane // PER_GROUP
-    members = (lane - kv_head * PER_GROUP) * L.rows + tl.arange(0, L.rows)
+    TILES: tl.constexpr = L.num_heads // L.group_size * PER_GROUP
+    worker = tl.program_id(0) // TILES
+    head_tile = tl.program_id(0) - worker * TILES
+    kv_head = head_tile // PER_GROUP
+    members = (head_tile - kv_head * PER_GROUP) * L.rows + tl.arange(0, L.rows)
     heads = kv_head * L.group_size + members
-    return Lane(worker, tl.num_programs(0) // LANES, kv_head, heads, members < L.group_size)
+    return HeadTile(worker, tl.num_programs(0) // TILES, kv_head, heads, members < L.group_size)
 
 
 @triton.jit

@@ -26,15 +26,15 @@ class Channels(NamedTuple):
 
 @gluon.jit
 def first_item(items: gl.tensor, NUM_HEADS: gl.constexpr) -> Item:
-    """A worker's lanes are neighbours, so they run together and one reads the keys from L2."""
+    """A worker's head tiles are neighbours, so they run together and one reads the keys from L2."""
     return load_item(items, gl.program_id(0) // gl.cdiv(NUM_HEADS, HEADS))
 
 
 @gluon.jit
 def own_heads(NUM_HEADS: gl.constexpr, LAYOUT: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
     """The head in each row of this program's tiles, and whether there is such a head."""
-    lane = gl.program_id(0) % gl.cdiv(NUM_HEADS, HEADS)
-    heads = lane * HEADS + gl.arange(0, HEADS, gl.SliceLayout(1, LAYOUT))
+    head_tile = gl.program_id(0) % gl.cdiv(NUM_HEADS, HEADS)
+    heads = head_tile * HEADS + gl.arange(0, HEADS, gl.SliceLayout(1, LAYOUT))
     return heads, heads < NUM_HEADS
 
 

@@ -1,4 +1,4 @@
-"""What a plan stacks, and that its schedule covers every key once within the workspace."""
+"""Which cascades a plan forms, and that its schedule covers every key once within the workspace."""
 
 import bisect
 import collections
@@ -12,10 +12,10 @@ from pagedkv.attention.kernels.prefixes.find import LEVELS
 from pagedkv.attention.kernels.schedule import Item, Merge
 from pagedkv.attention.tiles import prefixes as tiles
 from pagedkv.errors import InvalidArgumentError
-from tests.attention.sharing.families import found_stacks, random_rows
+from tests.attention.sharing.families import found_cascades, random_rows
 
 LLAMA = {"num_heads": 32, "num_kv_heads": 8, "head_dim": 128, "dtype": torch.bfloat16}
-ONE_KV_HEAD = LLAMA | {"num_kv_heads": 1}  # many workers, and stacks of four
+ONE_KV_HEAD = LLAMA | {"num_kv_heads": 1}  # many workers, and cascades of four
 
 
 def planned(device, rows, shape=LLAMA, **options):
@@ -42,13 +42,13 @@ def chained(records, num_workers):
 
 def parts_by_row(workspace):
     """Each row's shared and own parts, as (slot, start, end, the row whose table is read)."""
-    stacks = workspace.stacks
+    cascades = workspace.cascades
     shared, own = collections.defaultdict(list), collections.defaultdict(list)
-    for item in chained(stacks.items, len(stacks.items) - len(stacks.claims)):
-        for claim in stacks.members[item.first_token, : item.num_queries].tolist():
-            slot = int(stacks.first_slots[claim]) + item.slot
-            start = min(max(item.start, int(stacks.claims[claim, 2])), item.end)
-            bisect.insort(shared[claim // LEVELS.value], (slot, start, item.end, item.row))
+    for item in chained(cascades.items, len(cascades.items) - len(cascades.segments)):
+        for segment in cascades.members[item.first_token, : item.num_queries].tolist():
+            slot = int(cascades.first_slots[segment]) + item.slot
+            start = min(max(item.start, int(cascades.segments[segment, 2])), item.end)
+            bisect.insort(shared[segment // LEVELS.value], (slot, start, item.end, item.row))
     for item in chained(workspace.items, len(workspace.merges)):
         own[item.row].append((item.slot, item.start, item.end, item.row))
     return shared, own
@@ -61,14 +61,14 @@ def run_of(parts):
     return [len(slots), slots[0]]
 
 
-@pytest.mark.usefixtures("eager_to_stack")
+@pytest.mark.usefixtures("eager_to_cascade")
 @pytest.mark.parametrize(("seed", "window"), [(0, None), (1, None), (3, 900)])
 def test_every_key_is_read_once_and_every_part_is_merged(device, seed, window):
     rows = random_rows(random.Random(seed), 11, 1500)
     plan, tables = planned(device, rows, ONE_KV_HEAD, window=window)
-    workspace, stacks = plan._workspace, plan._workspace.stacks
+    workspace, cascades = plan._workspace, plan._workspace.cascades
     shared, own = parts_by_row(workspace)
-    cuts = [Merge(*record[:5]) for record in workspace.merges.tolist() if record[0] != -1]
+    boundaries = [Merge(*record[:5]) for record in workspace.merges.tolist() if record[0] != -1]
     assert shared
     for row, (length, _, _) in enumerate(rows):
         keys = []
@@ -78,34 +78,37 @@ def test_every_key_is_read_once_and_every_part_is_merged(device, seed, window):
             assert torch.equal(tables[source, columns], tables[row, columns])
         assert keys == list(range(length))[-(window or length) :]
 
-        row_parts, row_cuts = stacks.row_parts[row, :4].tolist(), [x for x in cuts if x[3] == row]
+        row_parts, row_boundaries = (
+            cascades.row_parts[row, :4].tolist(),
+            [x for x in boundaries if x[3] == row],
+        )
         count, first = run_of(own[row])
         if shared[row]:
-            assert (row_parts, row_cuts) == ([*run_of(shared[row]), count, first], [])
+            assert (row_parts, row_boundaries) == ([*run_of(shared[row]), count, first], [])
         else:
             assert row_parts[0] == -1
-            assert row_cuts == [(count, first, rank, row, 1) for rank in range(count - 1)]
+            assert row_boundaries == [(count, first, rank, row, 1) for rank in range(count - 1)]
         assert (first == -1) == (count == 1 and not shared[row])
-    for parts, buffer in [(shared, stacks.partial_out), (own, workspace.partial_out)]:
+    for parts, buffer in [(shared, cascades.partial_out), (own, workspace.partial_out)]:
         slots = [slot for each in parts.values() for slot, *_ in each if slot != -1]
         assert len(set(slots)) == len(slots)
         assert set(slots) <= set(range(len(buffer)))
 
 
-def test_only_what_pays_is_stacked(device):
+def test_only_what_pays_is_cascaded(device):
     header, prompt = (3000, 0, 16), (8300, 1, 8192)
     rows = [(3000, 0, 0), (8200, 0, 16), prompt, header, prompt, prompt]
-    assert found_stacks(planned(device, rows)[0]) == [(0, 8192, [1, 2, 4, 5])]
+    assert found_cascades(planned(device, rows)[0]) == [(0, 8192, [1, 2, 4, 5])]
     too_little = [(9000, 0, 0), *[(600, 0, 512)] * 3]
-    assert found_stacks(planned(device, too_little)[0]) == []
+    assert found_cascades(planned(device, too_little)[0]) == []
 
 
 def test_batches_that_cannot_gain_or_are_too_large_are_not_searched(device, monkeypatch):
     rows = [(8300, 0, 0), *[(8300, 0, 8192)] * 3]
-    assert planned(device, rows, LLAMA | {"num_heads": 1024})[0]._workspace.stacks is None
-    assert planned(device, rows, window=128)[0]._workspace.stacks is None
+    assert planned(device, rows, LLAMA | {"num_heads": 1024})[0]._workspace.cascades is None
+    assert planned(device, rows, window=128)[0]._workspace.cascades is None
     monkeypatch.setattr(tiles, "MAX_ROWS", 2)
-    assert planned(device, [(2**14, 0, 0)] * 3)[0]._workspace.stacks is None
+    assert planned(device, [(2**14, 0, 0)] * 3)[0]._workspace.cascades is None
 
 
 def test_share_prefixes_must_be_a_bool(device):
