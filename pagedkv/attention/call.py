@@ -37,6 +37,8 @@ class Call(NamedTuple):
     k_scale: Scale = None
     v_scale: Scale = None
     max_query_len: int | None = None  # a hint, which may cost speed but never changes a result
+    sinks: Tensor | None = None  # [heads]: the logit of one more key, whose value is zero
+    alibi_slopes: Tensor | None = None  # [batch, heads], perhaps expanded
 
     @property
     def batch_size(self) -> int:
@@ -64,7 +66,7 @@ class Call(NamedTuple):
         """Give every query the result of attending to nothing."""
         self.out.zero_()
         if self.lse is not None:
-            self.lse.fill_(-math.inf)
+            self.lse[...] = -math.inf if self.sinks is None else self.sinks
 
 
 class Cascades(NamedTuple):

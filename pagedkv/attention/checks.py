@@ -159,6 +159,26 @@ def cache_scale(name: str, value: Any, device: torch.device) -> Scale:
     return value
 
 
+def sinks(value: Any, q: Tensor) -> Tensor | None:
+    """`q` is [..., heads, dim]."""
+    if value is None:
+        return None
+    tensor("sinks", value, ("num_heads",), FLOAT_TYPES, q.device)
+    shape("sinks", value, q.shape[-2:-1], "to match q")
+    return unit_stride(value)
+
+
+def alibi_slopes(value: Any, q: Tensor, batch_size: int) -> Tensor | None:
+    """Slopes for each head, or for each row and head, as [batch, heads]."""
+    if value is None:
+        return None
+    sizes = {"batch": batch_size, "num_heads": q.shape[-2]}
+    axes = ("batch", "num_heads") if getattr(value, "ndim", 1) > 1 else ("num_heads",)
+    tensor("alibi_slopes", value, axes, FLOAT_TYPES, q.device)
+    shape("alibi_slopes", value, tuple(sizes[axis] for axis in axes), "for this batch and q")
+    return unit_stride(value).expand(*sizes.values())
+
+
 def one_scale_for_mla(write: Write) -> None:
     """Tensors are not compared, which would sync."""
     k_scale = 1.0 if write.k_scale is None else write.k_scale
@@ -170,5 +190,5 @@ def one_scale_for_mla(write: Write) -> None:
 
 
 def unit_stride(indices: Tensor) -> Tensor:
-    """Kernels step through integer tensors one element at a time."""
+    """Kernels step through these small tensors one element at a time."""
     return indices if indices.stride(-1) == 1 else indices.contiguous()

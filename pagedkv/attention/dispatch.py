@@ -39,7 +39,8 @@ def attend(
         call.out, call.lse, planned.buffers if planned else [],
         call.scale, call.causal, call.query_offset, call.window, call.lookahead, call.soft_cap,
         call.max_query_len, num_splits, batch_invariant, max_seq_len,
-        method, num_samples, seeds, layer, min_length, backend, validate,
+        call.sinks, call.alibi_slopes, method, num_samples, seeds, layer, min_length,
+        backend, validate,
     )  # fmt: skip
 
 
@@ -112,6 +113,7 @@ def _attend(
     scale: float, causal: bool, query_offset: int | None, window: int | None,
     lookahead: int | None, soft_cap: float | None, max_query_len: int | None,
     num_splits: int | None, batch_invariant: bool, max_seq_len: int | None,
+    sinks: Tensor | None, alibi_slopes: Tensor | None,
     method: str | None, num_samples: int, seeds: Tensor | None, layer: int, min_length: int,
     backend: str, validate: bool,
 ) -> None:  # fmt: skip
@@ -119,6 +121,7 @@ def _attend(
     call = Call(
         q, k_cache, v_cache, block_tables, seq_lens, query_starts, out, lse, scale, causal,
         query_offset, window, lookahead, soft_cap, scales[0], scales[1], max_query_len,
+        sinks, alibi_slopes,
     )  # fmt: skip
     planned = Workspace.of(workspace) if workspace else None
     is_decode = seq_lens is not None and query_starts is None

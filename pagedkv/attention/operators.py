@@ -26,6 +26,8 @@ def paged_decode(
     scale: float | None = None,
     window: int | None = None,
     soft_cap: float | None = None,
+    sinks: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
     k_scale: Scale = None,
     v_scale: Scale = None,
     return_lse: bool = False,
@@ -42,7 +44,8 @@ def paged_decode(
     Returns [batch, heads, v_dim], and with `return_lse` the log-sum-exp [batch, heads] too.
     """
     _check_plan(plan)
-    arguments = (q, k_cache, v_cache, block_tables, seq_lens, k_scale, v_scale, out)
+    rows, optional = (block_tables, seq_lens), (k_scale, v_scale, sinks, alibi_slopes, out)
+    arguments = (q, k_cache, v_cache, *rows, *optional)
     replays = None
     if plan is not None and plan._replays is not None and not (validate or dispatch.is_traced(q)):
         replays = plan._replays
@@ -55,7 +58,7 @@ def paged_decode(
     checks.shape("seq_lens", seq_lens, q.shape[:1], "to match q")
     call = _call(
         q, k_cache, v_cache, block_tables, seq_lens, None, out, return_lse,
-        scale, True, window, soft_cap, k_scale, v_scale,
+        scale, True, window, soft_cap, k_scale, v_scale, sinks, alibi_slopes,
     )  # fmt: skip
     splitting = _splitting(call, plan, num_splits, batch_invariant, max_seq_len, validate)
     if replays is None:
@@ -78,6 +81,8 @@ def paged_prefill(
     scale: float | None = None,
     window: int | None = None,
     soft_cap: float | None = None,
+    sinks: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
     k_scale: Scale = None,
     v_scale: Scale = None,
     return_lse: bool = False,
@@ -96,7 +101,7 @@ def paged_prefill(
     checks.shape("query_starts", query_starts, (seq_lens.shape[0] + 1,), "to match seq_lens")
     call = _call(
         q, k_cache, v_cache, block_tables, seq_lens, query_starts, out, return_lse,
-        scale, causal, window, soft_cap, k_scale, v_scale,
+        scale, causal, window, soft_cap, k_scale, v_scale, sinks, alibi_slopes,
         max_query_len=checks.optional_integer("max_query_len", max_query_len, low=0),
     )  # fmt: skip
     dispatch.attend(call, backend, validate=validate)
@@ -113,6 +118,8 @@ def fmha(
     scale: float | None = None,
     window: int | None = None,
     soft_cap: float | None = None,
+    sinks: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
     k_scale: Scale = None,
     v_scale: Scale = None,
     return_lse: bool = False,
@@ -139,7 +146,7 @@ def fmha(
     checks.heads(q, k, v, k_name="k")
     call = _call(
         q, k, v, None, None, None, out.transpose(1, 2), False,
-        scale, causal, window, soft_cap, k_scale, v_scale,
+        scale, causal, window, soft_cap, k_scale, v_scale, sinks, alibi_slopes,
     )._replace(
         lse=None if lse is None else lse.transpose(1, 2),
         query_offset=checks.optional_integer("query_offset", query_offset, -checks.MAX_POSITION),
@@ -204,9 +211,11 @@ def _call(
     block_tables: Tensor | None, seq_lens: Tensor | None, query_starts: Tensor | None,
     out: Tensor | None, return_lse: bool,
     scale: float | None, causal: bool, window: int | None, soft_cap: float | None,
-    k_scale: Scale, v_scale: Scale, max_query_len: int | None = None,
+    k_scale: Scale, v_scale: Scale, sinks: Tensor | None = None, alibi_slopes: Tensor | None = None,
+    max_query_len: int | None = None,
 ) -> Call:  # fmt: skip
     """Check the options that all attention operators share, and make room for the results."""
+    batch_size = (q if seq_lens is None else seq_lens).shape[0]
     return Call(
         q,
         k_cache,
@@ -223,6 +232,8 @@ def _call(
         k_scale=checks.cache_scale("k_scale", k_scale, q.device),
         v_scale=checks.cache_scale("v_scale", v_scale, q.device),
         max_query_len=max_query_len,
+        sinks=checks.sinks(sinks, q),
+        alibi_slopes=checks.alibi_slopes(alibi_slopes, q, batch_size),
     )
 
 

@@ -31,6 +31,18 @@ def every_kernel():
     fmha(batch.k_cache, batch.k_cache, batch.v_cache, **TRITON)
 
 
+def sinks_and_alibi():
+    """No Hopper kernel takes these, so the choice is left as it is."""
+    triton_backend.why_unavailable = lambda device: None
+    options = {"sinks": torch.ones(8), "alibi_slopes": torch.ones(8), "return_lse": True, **TRITON}
+    shape = {"heads": (8, 2), "dims": (128, 128), "dtype": torch.bfloat16}
+    batch = make_batch("cpu", [40, 9], **shape)
+    plan = make_plan(batch, max_seq_len=2**20, share_prefixes=True)
+    plan.update(batch.block_tables, batch.seq_lens)
+    paged_decode(*batch.decode, plan=plan, **options)
+    paged_prefill(*make_batch("cpu", [40, 9], [20, 2], **shape).prefill, **options)
+
+
 def decode_and_prefill(heads, dims, dtype=torch.bfloat16, **options):
     """The two kernels that stage tiles of the cache in shared memory."""
     use_portable_kernels()

@@ -15,18 +15,26 @@ VECTOR_TOLERANCE = {torch.float32: 2e-5, torch.float16: 1.5e-3, torch.bfloat16: 
 LSE_TOLERANCE = 2e-3  # in 16 bits too, scores are summed in float32
 
 
-def attention(q, k, v, *, causal=True, query_offset=None, scale=None, window=None, soft_cap=None):
+def attention(
+    q, k, v, *, causal=True, query_offset=None, scale=None, window=None, soft_cap=None,
+    sinks=None, alibi_slopes=None,
+):  # fmt: skip
     """(out, lse) of one sequence, whose tensors are [length, heads, dim]."""
     q, k, v = q.double(), k.double(), v.double()
     k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for x in (k, v))
     scores = torch.einsum("qhd,khd->qhk", q, k) * (q.shape[2] ** -0.5 if scale is None else scale)
     if soft_cap is not None:
         scores = soft_cap * torch.tanh(scores / soft_cap)
+    offset = len(k) - len(q) if query_offset is None else query_offset
+    positions = torch.arange(len(q), device=q.device)[:, None, None] + offset
+    behind = positions - torch.arange(len(k), device=q.device)
+    if alibi_slopes is not None:
+        scores = scores - alibi_slopes.double()[:, None] * behind.abs()
     if causal:
-        offset = len(k) - len(q) if query_offset is None else query_offset
-        positions = torch.arange(len(q), device=q.device)[:, None, None] + offset
-        behind = positions - torch.arange(len(k), device=q.device)
         scores = scores.masked_fill((behind < 0) | (behind >= (window or math.inf)), -math.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.double()[:, None].expand(len(q), -1, 1)], -1)
+        v = torch.cat([v, v.new_zeros(1, *v.shape[1:])])
     return torch.einsum("qhk,khd->qhd", scores.softmax(-1).nan_to_num(0), v), scores.logsumexp(-1)
 
 
@@ -74,12 +82,14 @@ class Batch:
     def prefill(self):
         return *self.decode, self.query_starts
 
-    def expected(self, k_scale=1.0, v_scale=1.0, **options):
+    def expected(self, k_scale=1.0, v_scale=1.0, alibi_slopes=None, **options):
         spans = itertools.pairwise(self.query_starts.tolist())
-        results = [
-            attention(self.q[start:end], k.double() * k_scale, v.double() * v_scale, **options)
-            for (start, end), (k, v) in zip(spans, self.rows, strict=True)
-        ]
+        results = []
+        for row, ((start, end), (k, v)) in enumerate(zip(spans, self.rows, strict=True)):
+            if alibi_slopes is not None:
+                options["alibi_slopes"] = alibi_slopes.expand(len(self.rows), -1)[row]
+            k, v = k.double() * k_scale, v.double() * v_scale
+            results.append(attention(self.q[start:end], k, v, **options))
         return tuple(torch.cat(parts) for parts in zip(*results, strict=True))
 
 

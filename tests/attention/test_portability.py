@@ -18,6 +18,12 @@ def test_every_kernel_compiles(target):
     assert compiled == {f"{name}_kernel" for name in KERNELS.split()}
 
 
+@pytest.mark.sm_90
+def test_sinks_and_alibi_compile():
+    compiled = compiled_kernels("sm_90", "tests.attention.launches:sinks_and_alibi")
+    assert compiled >= {f"{name}_kernel" for name in ("split", "reduce", "cascade", "ragged")}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("shapes", ["common_heads", "large_heads", "large_groups", "other_types"])

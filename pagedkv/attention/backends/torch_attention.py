@@ -38,6 +38,8 @@ def attend(call: Call, *, batched: bool) -> None:
     q = call.q.flatten(0, -3)
     out = call.out.new_zeros(*q.shape[:2], call.v_cache.shape[-1])
     lse = None if call.lse is None else call.lse.new_full(q.shape[:2], -math.inf)
+    if lse is not None and call.sinks is not None:
+        lse[:] = call.sinks
     spans = sorted(find_spans(call), reverse=True)
     for group in batch_spans(call, spans) if batched else ([span] for span in spans):
         with without_autocast(q.device):
@@ -122,7 +124,14 @@ def _attend_group(
     where = locate(call, rows, keys.minimum(end_key - 1))
     k = gather(call.k_cache, where, call.k_scale)
     v = gather(call.v_cache, where, call.value_scale)
-    out, lse = _softmax_attention(call, q[tokens].float(), k, v, visible)
+    bias = None
+    if call.alibi_slopes is not None:  # [spans, heads, queries, keys]
+        slopes = call.alibi_slopes[rows[:, 0], :, None, None].float()
+        bias = -slopes * (keys[:, None] - positions).abs()[:, None]
+    out, lse = _softmax_attention(call, q[tokens].float(), k, v, visible, bias)
+    if call.sinks is not None and lse is not None:
+        with_sinks = lse.logaddexp(call.sinks.float())
+        out, lse = out * (lse - with_sinks).exp().nan_to_num(0)[..., None], with_sinks
     return tokens, out, lse
 
 
@@ -152,20 +161,22 @@ def gather(cache: Tensor, where: tuple[Tensor, Tensor], scale: Scale) -> Tensor:
 
 
 def _softmax_attention(
-    call: Call, q: Tensor, k: Tensor, v: Tensor, visible: Tensor
+    call: Call, q: Tensor, k: Tensor, v: Tensor, visible: Tensor, bias: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
     """Attend with the heads that share keys stacked as extra queries, so K and V are not copied."""
     num_queries, num_kv_heads = q.shape[1], k.shape[1]
     group_size = q.shape[2] // num_kv_heads
     stacked = q.unflatten(2, (num_kv_heads, group_size)).permute(0, 2, 3, 1, 4).flatten(2, 3)
     mask = (visible if visible.shape[1] == 1 else visible.repeat(1, group_size, 1))[:, None]
-    if call.lse is None and call.soft_cap is None:
+    if all(each is None for each in (call.lse, call.soft_cap, call.sinks, bias)):
         out = F.scaled_dot_product_attention(stacked, k, v, attn_mask=mask, scale=call.scale)
         lse = None
     else:
         scores = stacked @ k.mT * call.scale
         if call.soft_cap is not None:
             scores = call.soft_cap * torch.tanh(scores / call.soft_cap)
+        if bias is not None:
+            scores += bias.reshape(scores.shape)
         scores = scores.masked_fill_(~mask, -math.inf)
         out, lse = scores.softmax(-1) @ v, scores.logsumexp(-1)
     out = out.masked_fill(~mask.any(-1, keepdim=True), 0)

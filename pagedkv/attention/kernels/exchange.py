@@ -18,7 +18,8 @@ import triton
 import triton.language as tl
 from triton.language.extra import cuda
 
-from pagedkv.attention.kernels.softmax import LOG2_E, LOWEST, MINUS_INF, normalise, store_result
+from pagedkv.attention.kernels.results import store_result
+from pagedkv.attention.kernels.softmax import LOG2_E, LOWEST, MINUS_INF, normalise
 from pagedkv.attention.kernels.views import Results
 from pagedkv.gpu.pdl import release_successor, wait_for_predecessor
 

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from pagedkv.attention.kernels import softmax
+from pagedkv.attention.kernels.results import store_result
 from pagedkv.attention.kernels.softmax import MINUS_INF, Queries, Scaling, State
 from pagedkv.attention.kernels.views import Keys, Operands, Results, View
 from pagedkv.attention.kernels.whole_tiles import attend_whole_tiles, is_in_range
@@ -101,7 +102,7 @@ def padding_kernel(
         pairs = first + tl.arange(0, L.rows)
         tokens = pairs // L.num_heads
         where = (0, tl.where(tokens < leading, tokens, tokens + owned), pairs % L.num_heads)
-        softmax.store_result(results, where, pairs < end, nothing, L)
+        store_result(results, where, pairs < end, nothing, L)
 
 
 @triton.jit
@@ -135,11 +136,14 @@ def _attend_tile(
     valid = pairs < num_queries * L.group_size
     query = tl.minimum(pairs // L.group_size, num_queries - 1)
     token, head = first_token + query, source.head * L.group_size + pairs % L.group_size
-    bounds = softmax.visible_keys(first_position + query, seq_len, window, reach)
+    positions = first_position + query
+    bounds = softmax.visible_keys(positions, seq_len, window, reach)
     queries = softmax.load_queries(q, (outer, token, head), valid, bounds, scaling, L)
+    if L.alibi:
+        queries = softmax.add_alibi(queries, scaling, (source.row, head), valid, positions)
     state = _attend_visible(queries, source, seq_len, scaling.soft_cap, L, window is not None)
     result = softmax.finish(state, scaling, L)
-    softmax.store_result(results, (outer, token, head), valid, result, L)
+    store_result(results, (outer, token, head), valid, result, L)
 
 
 @triton.jit

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from pagedkv.attention.kernels.results import add_sink
 from pagedkv.attention.kernels.schedule import NONE, Merge, load_merge
 from pagedkv.attention.kernels.softmax import LN_2, LOG2_E, LOWEST, MINUS_INF, normalise
 from pagedkv.attention.kernels.views import Partials, Results, View, locate
@@ -107,6 +108,9 @@ def _reduce_tiles(
         merged, merged_lse = _merge(values, (partials.lse + index, SLOT, 1), merge.num_parts, PARTS)
 
         token, head = merge.first_token + pair // L.num_heads, pair % L.num_heads
+        if results.sinks is not None:
+            share, merged_lse = add_sink(merged_lse, tl.load(results.sinks + head))
+            merged *= share
         elements = locate(out, 0, token, head) + dims.to(tl.int64) * out.dim
         tl.store(elements, merged.to(out.data.dtype.element_ty), mask=dims < L.v_head_dim)
         if lse is not None:

@@ -17,14 +17,12 @@ import triton.language as tl
 
 from pagedkv.attention.kernels.views import (
     Keys,
-    Results,
     View,
     distance,
     find_keys,
     load_heads,
     load_pairs,
     locate,
-    store_heads,
     unpack,
 )
 
@@ -56,16 +54,19 @@ class Layout:
     # Where two warpgroups share the columns of a wide output, the compiler has each compute all
     # the scores if it sees them flow into another product. A branch or an addition hides that.
     hides_chain: tl.constexpr
+    alibi: tl.constexpr
 
 
 class Scaling(NamedTuple):
-    """What multiplies the scores and the output. The last three may be None."""
+    """What shapes the scores and multiplies the output. All but the first two may be None."""
 
     scores: float
     output: float
     k_scale: Any  # pointers to further factors
     v_scale: Any
     soft_cap: Any
+    slopes: Any  # ALiBi's: [batch, heads]
+    slopes_stride: Any
 
 
 class Queries(NamedTuple):
@@ -76,6 +77,8 @@ class Queries(NamedTuple):
     scale: Any  # [rows]
     first: Any  # [rows]
     end: Any
+    slope: Any  # [rows]; this and the next are set by `add_alibi`, and unused without it
+    position: Any
 
 
 class State(NamedTuple):
@@ -127,7 +130,19 @@ def load_queries(
         scale *= unit
     if L.dot_bits == 32:
         main, rest = main.to(tl.float32), rest.to(tl.float32)
-    return Queries(main, rest, scale, bounds[0], bounds[1])
+    return Queries(main, rest, scale, bounds[0], bounds[1], scale, bounds[1])
+
+
+@triton.jit
+def add_alibi(
+    queries: Queries, scaling: Scaling, where: tl.tuple, valid: tl.tensor, positions: tl.tensor
+) -> Queries:
+    """Give the queries their positions, and the slopes of their (batch row, head)."""
+    row, head = where
+    slopes = scaling.slopes + tl.cast(row, tl.int64) * scaling.slopes_stride + head
+    slope = tl.load(slopes, mask=valid, other=0.0).to(tl.float32) * LOG2_E
+    main, rest, scale, first, end, _, _ = queries
+    return Queries(main, rest, scale, first, end, slope, positions)
 
 
 @triton.jit
@@ -169,7 +184,7 @@ def attend(
         blocks, offsets = find_keys(source, keys, valid, L.block_size)
 
         k_distance = distance(source.k, blocks, offsets, head)
-        scores, k = score_keys(queries, source.k, k_distance, valid, soft_cap, L)
+        scores, k = score_keys(queries, source.k, keys, k_distance, valid, soft_cap, L)
         if MASKED and L.hides_chain:
             if _is_edge(queries, source, start + tile * keys_per_tile, visible_end, L):
                 scores = _mask(scores, queries, source, keys, head, visible_end, L)
@@ -205,12 +220,13 @@ def attend(
 def score_keys(
     queries: Queries,
     cache: View,
+    keys: tl.tensor,
     distances: tl.tensor,
     valid: tl.tensor,
     soft_cap: tl.tensor,
     L: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The scores of the keys at these distances into the cache, and the keys' main part."""
+    """The scores of these keys, which lie at `distances` into the cache, and their main part."""
     heads = cache.data + distances
     k = load_heads(cache, heads, valid, 0, L.main, L.head_dim).to(queries.main.dtype)
     scores = _scores(queries.main, k, None, L)
@@ -220,8 +236,12 @@ def score_keys(
             scores = tl.fma(_scores(queries.rest, k_rest.to(k.dtype), None, L), 1.0, scores)
         else:
             scores = _scores(queries.rest, k_rest.to(k.dtype), scores, L)
-    scale = tl.expand_dims(queries.scale, 0 if L.transposed else 1)
-    return _to_base_2(scores, scale, soft_cap), k
+    KEY_AXIS: tl.constexpr = 0 if L.transposed else 1
+    scores = _to_base_2(scores, tl.expand_dims(queries.scale, KEY_AXIS), soft_cap)
+    if L.alibi:
+        apart = tl.expand_dims(queries.position, KEY_AXIS) - tl.expand_dims(keys, 1 - KEY_AXIS)
+        scores -= tl.expand_dims(queries.slope, KEY_AXIS) * tl.abs(apart).to(tl.float32)
+    return scores, k
 
 
 @triton.jit
@@ -243,22 +263,6 @@ def normalise(largest: tl.tensor, total: tl.tensor) -> tuple[tl.tensor, tl.tenso
     empty = total == 0
     total = tl.where(empty, 1.0, total)
     return 1 / total, tl.where(empty, MINUS_INF, largest + tl.log2(total))
-
-
-@triton.jit
-def store_result(
-    results: Results,
-    where: tl.tuple,
-    valid: tl.tensor,
-    result: tl.tuple,
-    L: tl.constexpr,
-) -> None:
-    """Store what `finish` gave at (outer, token, head), with a natural log."""
-    out, lse = results.out, results.lse
-    outer, token, head = where
-    store_heads(out, locate(out, outer, token, head), valid, result[0], L.v_head_dim)
-    if lse is not None:
-        tl.store(locate(lse, outer, token, head), result[1] * LN_2, mask=valid)
 
 
 @triton.jit

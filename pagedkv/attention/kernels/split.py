@@ -5,6 +5,7 @@ import triton.language as tl
 
 from pagedkv.attention.kernels import softmax
 from pagedkv.attention.kernels.prefetch import prefetch_first_item
+from pagedkv.attention.kernels.results import store_result
 from pagedkv.attention.kernels.schedule import NONE, load_item
 from pagedkv.attention.kernels.softmax import Scaling
 from pagedkv.attention.kernels.views import Keys, Operands, Partials, Results
@@ -69,6 +70,8 @@ def split_kernel(
         positions = item.seq_len - item.num_queries + query
         bounds = softmax.visible_keys(positions, item.seq_len, window, reach)
         queries = softmax.load_queries(qkv.q, (0, token, head), valid, bounds, scaling, L)
+        if L.alibi:
+            queries = softmax.add_alibi(queries, scaling, (item.row, head), valid, positions)
         source = Keys(qkv.k, qkv.v, tables, table_stride, item.row, kv_head, pack_bits)
 
         state = softmax.empty_state(L)
@@ -77,7 +80,7 @@ def split_kernel(
         )
         result = softmax.finish(state, scaling, L)
         if item.slot == NONE:
-            softmax.store_result(results, (0, token, head), valid, result, L)
+            store_result(results, (0, token, head), valid, result, L)
         else:
             index = (item.slot.to(tl.int64) * QUERIES + query) * L.num_heads + head
             store_partial(partials, index, valid, result, L)

@@ -34,6 +34,7 @@ class Operands(NamedTuple):
 class Results(NamedTuple):
     out: View
     lse: View | None
+    sinks: Any = None  # [heads]
 
 
 class Keys(NamedTuple):

@@ -27,7 +27,8 @@ def attend_whole_tiles(
     L: tl.constexpr,
 ) -> State:
     """The state after these tiles alone. No row's window may start inside them."""
-    ONLINE: tl.constexpr = queries.main.dtype == tl.float16  # which has too little range
+    # fp16 has too little range, and ALiBi's logits rise all along the row.
+    ONLINE: tl.constexpr = queries.main.dtype == tl.float16 or L.alibi
     acc, largest, _ = softmax.empty_state(L)
     if not ONLINE:
         largest = tl.zeros_like(largest)
@@ -44,7 +45,7 @@ def attend_whole_tiles(
         next_blocks = find_blocks(source, next_keys, valid, L.block_size)
 
         k_distance = distance(source.k, blocks, offsets, source.head)
-        logits, k = softmax.score_keys(queries, source.k, k_distance, valid, soft_cap, L)
+        logits, k = softmax.score_keys(queries, source.k, keys, k_distance, valid, soft_cap, L)
         is_edge = (tile + 1) * L.keys > seen_by_all
         if ONLINE:
             if is_edge:

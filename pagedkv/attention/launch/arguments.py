@@ -36,7 +36,8 @@ def qkv_with_fixed_pages(call: Call) -> Operands:
 
 
 def results(call: Call) -> Results:
-    return Results(view(call.out), None if call.lse is None else view(call.lse[..., None]))
+    lse = None if call.lse is None else view(call.lse[..., None])
+    return Results(view(call.out), lse, call.sinks)
 
 
 def table_stride(call: Call) -> int:
@@ -52,7 +53,9 @@ def scaling(call: Call) -> Scaling:
     k_factor, k_tensor = split_scale(call.k_scale)
     v_factor, v_tensor = split_scale(call.value_scale)
     scores = call.scale * (k_factor or 1.0)
-    return Scaling(scores, v_factor or 1.0, k_tensor, v_tensor, call.soft_cap)
+    slopes = call.alibi_slopes
+    stride = None if slopes is None else slopes.stride(0)
+    return Scaling(scores, v_factor or 1.0, k_tensor, v_tensor, call.soft_cap, slopes, stride)
 
 
 def head_shape(call: Call) -> HeadShape:
@@ -83,7 +86,9 @@ def layout(call: Call, rows: int, keys: int, *, transposed: bool = False) -> Lay
     card = runtime.hardware(call.q.device)
     shape = head_shape(call)
     paired = shape.kv_dtype == FP8 and rows == 16 and not transposed and _has_pairs(card, call)
-    return _layout(card, shape, paging, (rows, keys, transposed), paired)
+    return _layout(
+        card, shape, paging, (rows, keys, transposed), paired, call.alibi_slopes is not None
+    )
 
 
 def _has_pairs(card: Hardware, call: Call) -> bool:
@@ -107,6 +112,7 @@ def _layout(
     paging: tuple[int, bool],
     tile: tuple[int, int, bool],
     paired: bool,
+    alibi: bool,
 ) -> Layout:
     dot_bits = 0
     if shape.dtype == torch.bfloat16 and card.name == "interpreter":
@@ -126,5 +132,6 @@ def _layout(
         dot_bits,
         paired,
         tile[0] >= 64 and shape.v_head_dim > 256,
+        alibi,
     )
     return Layout(*map(tl.constexpr, fields))

@@ -42,6 +42,7 @@ def supports(call: Call) -> bool:
         and call.query_starts is None
         and call.scale > 0
         and all(x is None for x in (call.window, call.soft_cap, call.k_scale, call.v_scale))
+        and all(x is None for x in (call.sinks, call.alibi_slopes))
         and _block_size(call) % PIECE.value == 0
         and _is_aligned(call.q)
         and _is_aligned(call.k_cache)

@@ -26,8 +26,7 @@ def supports(call: Call) -> bool:
         call.q.dtype in (torch.float16, torch.bfloat16)
         and all(tensor.dtype == call.q.dtype and _is_tileable(tensor) for tensor in tensors)
         and call.scale > 0
-        and call.k_scale is None
-        and call.v_scale is None
+        and all(x is None for x in (call.k_scale, call.v_scale, call.sinks, call.alibi_slopes))
         and (call.query_starts is None) == (call.seq_lens is None)
         and call.capacity + call.q.shape[-3] + abs(call.query_offset or 0) < _FAR
         and (call.block_tables is None or call.k_cache.shape[1] % _MIN_PIECE == 0)

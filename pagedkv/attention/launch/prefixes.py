@@ -89,7 +89,7 @@ def attend(call: Call, cascades: Cascades) -> None:
     runtime.launch(
         cascade_kernel, (_count_workers(cascades) * shape.num_kv_heads,), device,
         arguments.qkv(call), cascades, call.block_tables, arguments.table_stride(call),
-        arguments.scaling(call),
+        None if call.alibi_slopes is None else call.seq_lens, arguments.scaling(call),
         L=arguments.layout(call, chosen.rows, chosen.keys), MEMBERS=cascades.members.shape[1],
         WINDOWED=call.window is not None, PDL=card.has_pdl,
         num_warps=chosen.warps, num_stages=chosen.stages, **limit,

@@ -93,6 +93,8 @@ def test_fmha_into_a_given_tensor(library, causal):
         ({"dims": (512, 512)}, {}, "512"),
         ({"dims": (20, 20)}, {}, "aligned"),
         ({}, {"k_scale": 2.0}, "k_scale"),
+        ({}, {"sinks": torch.ones(4)}, "sinks"),
+        ({}, {"alibi_slopes": torch.ones(4)}, "alibi_slopes"),
         ({}, {"scale": 0.0}, "scale"),
         ({}, {"batch_invariant": True}, "batch_invariant"),
     ],
@@ -100,6 +102,7 @@ def test_fmha_into_a_given_tensor(library, causal):
 @pytest.mark.parametrize("name", ["vllm", "flashinfer"])
 def test_an_unsuitable_call_gets_the_cause_and_the_cure(install, name, sizes, options, cause):
     backend, device = install(name)
+    options = {key: x.to(device) if torch.is_tensor(x) else x for key, x in options.items()}
     with pytest.raises(BackendError, match=f"{backend}.*{cause}.*'triton'"):
         paged_decode(*make_batch(device, [3], **sizes).decode, backend=backend, **options)
 

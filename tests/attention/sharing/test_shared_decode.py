@@ -38,6 +38,13 @@ def test_rows_that_share_all_their_keys(device, half, block_size):
     ]
 
 
+def test_members_have_their_own_alibi_and_count_their_sink_once(device):
+    batch = make_family(device, [70, (90, 0, 64), 5], heads=(2, 1), dtype=torch.float32)
+    slopes = torch.linspace(0.01, 0.1, 6, device=device).view(3, 2)
+    sinks = torch.tensor([2.0, -1.0], device=device)
+    assert decode(batch, sinks=sinks, alibi_slopes=slopes) == [(0, 64, [0, 1])]
+
+
 def test_a_group_too_large_for_one_cascade(device):
     rows = [64] + [(64 + i, 0, 64) for i in range(6)]
     batch = make_family(device, rows, heads=(6, 1), dims=(80, 48), dtype=torch.float32)

@@ -13,12 +13,15 @@ from pagedkv.attention.kernels.views import Keys, Operands, Partials
 from pagedkv.gpu.pdl import release_successor, wait_for_predecessor
 
 
-@triton.jit(do_not_specialize=["table_stride"], do_not_specialize_on_alignment=["tables"])
+@triton.jit(
+    do_not_specialize=["table_stride"], do_not_specialize_on_alignment=["tables", "seq_lens"]
+)
 def cascade_kernel(
     qkv: Operands,
     cascades: Cascades,
     tables: tl.tensor,
     table_stride: tl.tensor,
+    seq_lens: tl.tensor,  # None without ALiBi
     scaling: Scaling,
     L: tl.constexpr,
     MEMBERS: tl.constexpr,
@@ -52,8 +55,11 @@ def cascade_kernel(
         slots = tl.load(cascades.first_slots + segments, mask=valid, other=0) + item.slot
         first = load_segment(cascades.segments, segments, valid).start
         bounds = (first if WINDOWED else tl.zeros_like(member), tl.zeros_like(member) + item.end)
-        where = (0, segments // LEVELS, head)
-        queries = softmax.load_queries(qkv.q, where, valid, bounds, scaling, L)
+        rows = segments // LEVELS
+        queries = softmax.load_queries(qkv.q, (0, rows, head), valid, bounds, scaling, L)
+        if L.alibi:
+            positions = tl.load(seq_lens + rows, mask=valid, other=0).to(tl.int32) - 1
+            queries = softmax.add_alibi(queries, scaling, (rows, head), valid, positions)
         source = Keys(qkv.k, qkv.v, tables, table_stride, item.row, kv_head, None)
 
         state = _attend(queries, source, item.start, item.end, scaling.soft_cap, L, WINDOWED)

@@ -6,8 +6,9 @@ import triton
 import triton.language as tl
 
 from pagedkv.attention.kernels.reduce import boundary_team, reduce_row
+from pagedkv.attention.kernels.results import store_result
 from pagedkv.attention.kernels.schedule import NONE, RECORD_SIZE, load_merge
-from pagedkv.attention.kernels.softmax import LOWEST, MINUS_INF, State, normalise, store_result
+from pagedkv.attention.kernels.softmax import LOWEST, MINUS_INF, State, normalise
 from pagedkv.attention.kernels.views import Partials, Results
 from pagedkv.gpu.pdl import release_successor, wait_for_predecessor
 
