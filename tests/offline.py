@@ -47,9 +47,11 @@ def pretend(target, on_compiled):
     from triton.backends.compiler import GPUTarget
     from triton.runtime.jit import KernelInterface
 
+    from pagedkv.attention.kernels.hopper import releases
     from pagedkv.gpu import runtime
 
     gpu, card = TARGETS[target]
+    releases.KNOWN = (releases.installed(),)  # a new release's trial would need the card
 
     class Driver:
         def get_current_target(self):

@@ -5,6 +5,7 @@ python -m bench.engine --models Qwen3-0.6B --engines pagedkv --cases batch
 """
 
 import argparse
+import importlib.util
 import itertools
 import json
 import multiprocessing
@@ -32,7 +33,10 @@ def parse_arguments() -> argparse.Namespace:
     add("--peer-options", type=json.loads, default={}, help="vLLM's, likewise")
     add("--scale", type=float, default=1, help="the share of requests and of their tokens to keep")
     add("--output", type=Path, help="by default a file in bench/results, named for the card")
-    return parser.parse_args()
+    args = parser.parse_args()
+    if "vllm" in args.engines and importlib.util.find_spec("vllm") is None:
+        parser.error("vLLM is not installed: install it, or pass --engines pagedkv")
+    return args
 
 
 def _rounded(value: Any) -> Any:

@@ -82,7 +82,7 @@ def _try_once(card: runtime.Hardware, device: torch.device) -> None:
 
 def _warn(fault: str) -> str:
     reason = f"the Hopper kernels are new to Triton {releases.installed()}, and {fault}"
-    advice = f"Triton {releases.KNOWN[0]} to {releases.KNOWN[-1]} runs them"
+    advice = f"They are known to run on Triton {', '.join(releases.KNOWN)}"
     message = f"pagedkv uses its slower, portable kernels: {reason}. {advice}."
     warnings.warn(message, RuntimeWarning, stacklevel=2)
     return reason

@@ -45,7 +45,7 @@ def pretend(monkeypatch):
     return pretend
 
 
-@pytest.mark.parametrize("release", ["3.6", "3.7", "3.8", "3.9"])
+@pytest.mark.parametrize("release", ["3.6", "3.8", "3.9"])
 def test_a_known_release_needs_no_trial(pretend, release):
     trials = pretend(release=release)
     assert hopper_choice.is_chosen(CPU)

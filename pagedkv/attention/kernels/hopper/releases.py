@@ -1,6 +1,6 @@
 """The Triton releases that the kernels have run on. Gluon is experimental, and changes in each."""
 
-KNOWN = ("3.6", "3.7", "3.8", "3.9")
+KNOWN = ("3.6", "3.8", "3.9")
 
 
 def installed() -> str:
