@@ -1,4 +1,4 @@
-"""Checks of flash-attn's arguments, and their translation into ours. None of them syncs."""
+"""Checks of flash-attn's arguments, and their translation into ours."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ from torch import Tensor
 
 from pagedkv.attention import checks
 from pagedkv.attention.call import Call, Rotary
+from pagedkv.attention.flash_attn import paths, scalars
 from pagedkv.errors import InvalidArgumentError
 
 BATCHED = ("batch", "seqlen", "num_heads", "head_dim")
@@ -28,7 +29,7 @@ def operands(
 
 
 def refuse_unsupported(*, dropout_p: Any = 0.0, **tensors: Tensor | None) -> None:
-    if checks.number("dropout_p", dropout_p, positive=False) != 0:
+    if scalars.number("dropout_p", dropout_p) != 0:
         raise InvalidArgumentError(
             f"dropout_p must be 0, not {dropout_p}: pagedkv is for inference, and has no dropout"
         )
@@ -52,15 +53,14 @@ def options(
     q: Tensor, softmax_scale: Any, causal: bool, window_size: Any, softcap: Any
 ) -> dict[str, Any]:
     """The fields of a `Call` that shape the scores."""
-    if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:
-        raise InvalidArgumentError(f"window_size must be a pair (left, right), not {window_size!r}")
-    left, right = _side(window_size[0]), _side(window_size[1])
+    sides = scalars.pair("window_size", window_size)
+    left, right = _side(sides[0]), _side(sides[1])
     causal = bool(causal) or right == 0
-    soft_cap = checks.number("softcap", softcap, positive=False)
+    soft_cap = scalars.number("softcap", softcap)
     if softmax_scale is None:
         softmax_scale = q.shape[-1] ** -0.5
     return {
-        "scale": checks.number("softmax_scale", softmax_scale, positive=False),
+        "scale": scalars.number("softmax_scale", softmax_scale),
         "causal": causal,
         "window": None if left is None else left + 1,  # ours counts the query's own key
         "lookahead": None if causal else right,
@@ -113,11 +113,14 @@ def new_keys(call: Call, k: Any, v: Any, cache_seqlens: Any) -> NewKeys:
 def cache_lengths(call: Call, cache_seqlens: Any, new: NewKeys) -> Tensor:
     """The keys that each row has before the call; None means that the rows are full."""
     if isinstance(cache_seqlens, Tensor):
-        return _per_row("cache_seqlens", cache_seqlens, call.q)
+        if cache_seqlens.ndim:
+            return _per_row("cache_seqlens", cache_seqlens, call.q)
+        if cache_seqlens.device == call.q.device:  # one length for all, which need not be read
+            return _per_row("cache_seqlens", cache_seqlens.repeat(call.q.shape[0]), call.q)
     length = call.capacity
     if cache_seqlens is not None:
         room = length if new is None else length - new[0].shape[1]
-        length = checks.integer("cache_seqlens", cache_seqlens, low=0, high=room)
+        length = scalars.integer("cache_seqlens", cache_seqlens, low=0, high=room)
     return call.q.new_full(call.q.shape[:1], length, dtype=torch.int32)
 
 
@@ -139,23 +142,40 @@ def rotary(call: Call, new: NewKeys, cos: Any, sin: Any, interleaved: bool) -> R
     return Rotary(cos.contiguous(), sin.contiguous(), bool(interleaved), int(is_masked))
 
 
-def starts(q: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor) -> tuple[Tensor, Tensor]:
-    checks.tensor("cu_seqlens_q", cu_seqlens_q, ("batch + 1",), checks.INDEX_TYPES, q.device)
-    checks.tensor("cu_seqlens_k", cu_seqlens_k, ("batch + 1",), checks.INDEX_TYPES, q.device)
-    checks.shape("cu_seqlens_k", cu_seqlens_k, cu_seqlens_q.shape, "to match cu_seqlens_q")
-    if cu_seqlens_q.shape[0] == 0:
-        raise InvalidArgumentError("cu_seqlens_q must have batch + 1 entries, but has none")
-    return checks.unit_stride(cu_seqlens_q), checks.unit_stride(cu_seqlens_k)
+def starts(name: str, value: Tensor, device: torch.device) -> Tensor:
+    checks.tensor(name, value, ("batch + 1",), checks.INDEX_TYPES, device)
+    if value.shape[0] == 0:
+        raise InvalidArgumentError(f"{name} must have batch + 1 entries, but has none")
+    return checks.unit_stride(value)
 
 
-def length_hint(name: str, value: Any) -> int | None:
-    """Callers often pass a tensor's `max()`. Reading it would sync, and a hint can be missed."""
-    return None if isinstance(value, Tensor) else checks.optional_integer(name, value, low=0)
+def key_starts(cu_seqlens_k: Tensor | None, query_starts: Tensor) -> Tensor:
+    if cu_seqlens_k is None:
+        raise InvalidArgumentError("cu_seqlens_k may be None only with block_table and seqused_k")
+    checked = starts("cu_seqlens_k", cu_seqlens_k, query_starts.device)
+    checks.shape("cu_seqlens_k", checked, query_starts.shape, "to match cu_seqlens_q")
+    return checked
+
+
+def used_keys(seqused_k: Tensor, query_starts: Tensor, held: Tensor | int) -> Tensor:
+    """`held` is how many keys there are in each row, or in every row."""
+    checks.tensor("seqused_k", seqused_k, ("batch",), checks.INDEX_TYPES, query_starts.device)
+    checks.shape("seqused_k", seqused_k, (query_starts.shape[0] - 1,), "to match cu_seqlens_q")
+    if paths.can_read(seqused_k):
+        outside = ((seqused_k < 0) | (seqused_k > held)).nonzero()
+        if len(outside):
+            row = int(outside[0])
+            limit = held[row] if isinstance(held, Tensor) else held
+            raise InvalidArgumentError(
+                f"seqused_k[{row}] is {int(seqused_k[row]):,}, "
+                f"outside 0 to {int(limit):,} (the keys that the row holds)"
+            )
+    return checks.unit_stride(seqused_k)
 
 
 def _side(value: Any) -> int | None:
     """One side of a window; None if it is open."""
-    size = checks.integer("each side of window_size", value, low=-(2**63), high=2**63)
+    size = scalars.integer("each side of window_size", value, low=-(2**63), high=2**63)
     return size if 0 <= size < checks.MAX_POSITION else None
 
 

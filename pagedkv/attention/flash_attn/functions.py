@@ -1,18 +1,18 @@
-"""The three functions. Names, order and defaults of their arguments are flash-attn's."""
+"""The three main functions. Names, order and defaults of their arguments are flash-attn's."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from pagedkv.attention import checks, dispatch
-from pagedkv.attention.call import Call, Splitting
-from pagedkv.attention.flash_attn import arguments
+from pagedkv.attention.call import Call, Pages, Splitting
+from pagedkv.attention.flash_attn import arguments, scalars
 from pagedkv.attention.flash_attn.append import append
 from pagedkv.attention.flash_attn.arguments import BATCHED, PACKED
 from pagedkv.attention.flash_attn.packed import to_pages
+from pagedkv.attention.flash_attn.scalars import Integer, Number, Pair
 from pagedkv.attention.operators import Result
 
 
@@ -24,17 +24,17 @@ def flash_attn_with_kvcache(
     v: Tensor | None = None,
     rotary_cos: Tensor | None = None,
     rotary_sin: Tensor | None = None,
-    cache_seqlens: int | Tensor | None = None,
+    cache_seqlens: Integer | None = None,
     cache_batch_idx: Tensor | None = None,
     cache_leftpad: Tensor | None = None,
     block_table: Tensor | None = None,
-    softmax_scale: float | None = None,
+    softmax_scale: Number | None = None,
     causal: bool = False,
-    window_size: Sequence[int] = (-1, -1),
-    softcap: float = 0.0,
+    window_size: Pair = (-1, -1),
+    softcap: Number = 0.0,
     rotary_interleaved: bool = True,
     alibi_slopes: Tensor | None = None,
-    num_splits: int = 0,
+    num_splits: Integer = 0,
     return_softmax_lse: bool = False,
 ) -> Result:
     """Store `k` and `v` after each row's `cache_seqlens` keys, then attend to all of them.
@@ -50,7 +50,7 @@ def flash_attn_with_kvcache(
     call = _call(q, k_cache, v_cache, tables, return_softmax_lse, options)
     new = arguments.new_keys(call, k, v, cache_seqlens)
     rotary = arguments.rotary(call, new, rotary_cos, rotary_sin, rotary_interleaved)
-    splits = checks.integer("num_splits", num_splits, low=-1, high=checks.MAX_SPLITS)
+    splits = scalars.integer("num_splits", num_splits, low=-1, high=checks.MAX_SPLITS)
     call = call._replace(seq_lens=arguments.cache_lengths(call, cache_seqlens, new))
     if new is not None:
         call = append(call, *new, rotary)
@@ -63,37 +63,41 @@ def flash_attn_varlen_func(
     k: Tensor,
     v: Tensor,
     cu_seqlens_q: Tensor,
-    cu_seqlens_k: Tensor,
-    max_seqlen_q: int,
-    max_seqlen_k: int,
-    dropout_p: float = 0.0,
-    softmax_scale: float | None = None,
+    cu_seqlens_k: Tensor | None,
+    max_seqlen_q: Integer,
+    max_seqlen_k: Integer,
+    dropout_p: Number = 0.0,
+    softmax_scale: Number | None = None,
     causal: bool = False,
-    window_size: Sequence[int] = (-1, -1),
-    softcap: float = 0.0,
+    window_size: Pair = (-1, -1),
+    softcap: Number = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
+    *,
+    seqused_k: Tensor | None = None,
 ) -> Result:
     """Attend with a ragged batch, `q` [tokens, heads, dim].
 
     `k` and `v` are packed like `q`, or with `block_table` they are paged caches. With
     `return_attn_probs` the result is (output, log-sum-exp [heads, tokens], an empty tensor).
+
+    Row i uses only its first `seqused_k[i]` keys. Paged caches then need no `cu_seqlens_k`.
     """
     key_axes = PACKED if block_table is None else checks.CACHE_AXES
     arguments.operands(q, PACKED, {"k": k, "v": v}, key_axes)
     arguments.refuse_unsupported(dropout_p=dropout_p, alibi_slopes=alibi_slopes)
     arguments.refuse_gradients(q=q, k=k, v=v)
-    query_starts, key_starts = arguments.starts(q, cu_seqlens_q, cu_seqlens_k)
-    max_query_len = arguments.length_hint("max_seqlen_q", max_seqlen_q)
-    arguments.length_hint("max_seqlen_k", max_seqlen_k)
+    query_starts = arguments.starts("cu_seqlens_q", cu_seqlens_q, q.device)
+    max_query_len = scalars.length_hint("max_seqlen_q", max_seqlen_q)
+    scalars.length_hint("max_seqlen_k", max_seqlen_k)
     options = arguments.options(q, softmax_scale, causal, window_size, softcap)
     if block_table is None:
-        k, v, tables, seq_lens = to_pages(k, v, key_starts)
+        k, v, tables, seq_lens = _packed_keys(k, v, query_starts, cu_seqlens_k, seqused_k)
     else:
-        tables = arguments.table(block_table, len(key_starts) - 1, q.device)
-        seq_lens = key_starts.diff()
+        tables = arguments.table(block_table, query_starts.shape[0] - 1, q.device)
+        seq_lens = _paged_lengths(k, tables, query_starts, cu_seqlens_k, seqused_k)
     call = _call(q, k, v, tables, return_attn_probs, options)._replace(
         seq_lens=seq_lens, query_starts=query_starts, max_query_len=max_query_len
     )
@@ -105,11 +109,11 @@ def flash_attn_func(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    dropout_p: float = 0.0,
-    softmax_scale: float | None = None,
+    dropout_p: Number = 0.0,
+    softmax_scale: Number | None = None,
     causal: bool = False,
-    window_size: Sequence[int] = (-1, -1),
-    softcap: float = 0.0,
+    window_size: Pair = (-1, -1),
+    softcap: Number = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
@@ -130,6 +134,31 @@ def flash_attn_func(
     else:
         dispatch.attend(call, None, validate=False)
     return _with_probabilities(call)
+
+
+def _packed_keys(
+    k: Tensor, v: Tensor, query_starts: Tensor, cu_seqlens_k: Tensor | None, used: Tensor | None
+) -> Pages:
+    pages = to_pages(k, v, arguments.key_starts(cu_seqlens_k, query_starts))
+    if used is None:
+        return pages
+    used = arguments.used_keys(used, query_starts, pages.seq_lens)
+    # On a GPU it is unchecked, and past a row's own keys the copy is uninitialised.
+    return pages._replace(seq_lens=used.clamp(min=0).minimum(pages.seq_lens))
+
+
+def _paged_lengths(
+    k: Tensor,
+    tables: Tensor,
+    query_starts: Tensor,
+    cu_seqlens_k: Tensor | None,
+    used: Tensor | None,
+) -> Tensor:
+    if used is None:
+        return arguments.key_starts(cu_seqlens_k, query_starts).diff()
+    if cu_seqlens_k is not None:  # its values play no part
+        arguments.key_starts(cu_seqlens_k, query_starts)
+    return arguments.used_keys(used, query_starts, tables.shape[1] * k.shape[1])
 
 
 def _call(

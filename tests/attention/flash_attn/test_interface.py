@@ -2,6 +2,7 @@
 
 import inspect
 
+import numpy as np
 import pytest
 import torch
 
@@ -11,11 +12,22 @@ from tests.attention.backends.mocks import FlashAttention2
 from tests.attention.flash_attn.definition import angles, random
 from tests.offline import compiled_kernels
 
+KVCACHE, VARLEN, DENSE = "flash_attn_with_kvcache", "flash_attn_varlen_func", "flash_attn_func"
+QKV, KV = "flash_attn_qkvpacked_func", "flash_attn_kvpacked_func"
+VARLEN_QKV, VARLEN_KV = "flash_attn_varlen_qkvpacked_func", "flash_attn_varlen_kvpacked_func"
+
 
 def arguments(name, device="cpu", dtype=torch.float32):
     """A valid call."""
     like = torch.empty(0, device=device, dtype=dtype)
     q, (k, v) = random(like, 2, 3, 4, 32), random(like, 2, 2, 3, 2, 32)
+    if "packed" in name:
+        given = arguments(VARLEN if "varlen" in name else DENSE, device, dtype)
+        q, k, v = (given.pop(part) for part in "qkv")
+        if "qkv" not in name:
+            return given | {"q": q, "kv": torch.stack([k, v], -3)}
+        rows = {"cu_seqlens": given["cu_seqlens_q"], "max_seqlen": 4} if given else {}
+        return rows | {"qkv": torch.stack([q[..., :2, :], k, v], -3)}
     if name == "flash_attn_func":
         return {"q": q, "k": k, "v": v}
     if name == "flash_attn_varlen_func":
@@ -31,16 +43,32 @@ def arguments(name, device="cpu", dtype=torch.float32):
     }  # fmt: skip
 
 
-@pytest.mark.parametrize("name", flash_attn.__all__)
+def parameters(library, name):
+    found = inspect.signature(getattr(library, name)).parameters.values()
+    return [(each.name, each.kind, each.default) for each in found]
+
+
+@pytest.mark.parametrize("name", [KVCACHE, VARLEN, DENSE])
 def test_the_signature_is_flash_attns(name):
-    def parameters(library):
-        found = inspect.signature(getattr(library, name)).parameters.values()
-        return [(each.name, each.kind, each.default) for each in found]
-
-    assert parameters(flash_attn) == parameters(FlashAttention2())
+    added = [("seqused_k", inspect.Parameter.KEYWORD_ONLY, None)] if name == VARLEN else []
+    assert parameters(flash_attn, name) == parameters(FlashAttention2(), name) + added
 
 
-KVCACHE, VARLEN, DENSE = "flash_attn_with_kvcache", "flash_attn_varlen_func", "flash_attn_func"
+@pytest.mark.parametrize(
+    ("name", "required"),
+    [
+        (QKV, "qkv"),
+        (KV, "q kv"),
+        (VARLEN_QKV, "qkv cu_seqlens max_seqlen"),
+        (VARLEN_KV, "q kv cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k"),
+    ],
+)
+def test_a_packed_variant_has_the_options_of_the_dense_function(name, required):
+    q, _, _, *options = parameters(FlashAttention2(), DENSE)
+    assert parameters(flash_attn, name) == [(each, *q[1:]) for each in required.split()] + options
+
+
+PAGED = dict.fromkeys("kv", torch.ones(2, 4, 2, 32)) | {"block_table": torch.tensor([[0], [1]])}
 BAD = [
     *((name, {"alibi_slopes": torch.ones(4)}, "alibi_slopes") for name in flash_attn.__all__),
     (DENSE, {"dropout_p": 0.1}, "dropout_p"),
@@ -71,6 +99,42 @@ BAD = [
     (KVCACHE, dict.fromkeys(["rotary_cos", "rotary_sin"], torch.ones(7, 8)), "rotary_cos"),
     (KVCACHE, dict.fromkeys(["rotary_cos", "rotary_sin"], torch.ones(8, 17)), "rotary_cos"),
     (KVCACHE, {"num_splits": 1000}, "num_splits"),
+    (KVCACHE, {"num_splits": torch.tensor(1000)}, "num_splits"),
+    (KVCACHE, {"num_splits": np.array(2.0)}, "num_splits"),
+    (KVCACHE, {"cache_seqlens": np.array([6])}, "cache_seqlens"),
+    (KVCACHE, {"cache_seqlens": torch.tensor(2.0)}, "cache_seqlens"),
+    (KVCACHE, {"cache_seqlens": torch.tensor(6)}, r"lens\[0\]"),
+    (DENSE, {"window_size": torch.tensor([1, 2, 3])}, "window_size must be a pair"),
+    (DENSE, {"window_size": torch.tensor(1)}, "window_size must be a pair"),
+    (DENSE, {"window_size": range(3)}, "window_size must be a pair"),
+    (DENSE, {"window_size": b"12"}, "window_size must be a pair"),
+    (DENSE, {"window_size": np.array([1.5, 0])}, "each side of window_size"),
+    (DENSE, {"window_size": torch.tensor([True, False])}, "each side of window_size"),
+    (DENSE, {"softmax_scale": torch.ones(2)}, "softmax_scale"),
+    (DENSE, {"softmax_scale": torch.tensor(1j)}, "softmax_scale"),
+    (DENSE, {"softcap": torch.tensor(torch.inf)}, "softcap"),
+    (DENSE, {"softcap": torch.ones(1, device="meta")}, "softcap is a meta tensor"),
+    (DENSE, {"dropout_p": torch.tensor(0.1)}, "dropout_p must be 0"),
+    (VARLEN, {"max_seqlen_q": np.array(-1)}, "max_seqlen_q"),
+    (VARLEN, {"seqused_k": [2, 4]}, "seqused_k must be a tensor"),
+    (VARLEN, {"seqused_k": torch.ones(2)}, "seqused_k must be torch.int32"),
+    (VARLEN, {"seqused_k": torch.tensor([1])}, "seqused_k must have shape"),
+    (VARLEN, {"seqused_k": torch.tensor([3, 4])}, r"seqused_k\[0\] is 3, outside 0 to 2"),
+    (VARLEN, {"seqused_k": torch.tensor([2, -1])}, r"seqused_k\[1\] is -1"),
+    (VARLEN, {"seqused_k": torch.tensor([2, 4]), "cu_seqlens_k": None}, "None only with"),
+    (VARLEN, PAGED | {"cu_seqlens_k": None}, "None only with"),
+    (VARLEN, PAGED | {"seqused_k": torch.tensor([2, 5])}, r"seqused_k\[1\] is 5, outside 0 to 4"),
+    (VARLEN, PAGED | {"seqused_k": torch.tensor([2, 4]), "cu_seqlens_k": [0]}, "cu_seqlens_k"),
+    *((name, {"dropout_p": 0.1}, "dropout_p") for name in (QKV, KV, VARLEN_QKV, VARLEN_KV)),
+    (QKV, {"qkv": None}, "qkv must be a tensor"),
+    (QKV, {"qkv": torch.ones(2, 3, 2, 2, 32)}, r"qkv must have shape \[2, 3, 3, 2, 32\]"),
+    (KV, {"q": None}, "q must be a tensor"),
+    (KV, {"kv": torch.ones(1, 3, 2, 2, 32)}, "kv must have shape"),
+    (KV, {"kv": torch.ones(2, 3, 2, 2, 32).half()}, "kv must be torch.float32"),
+    (VARLEN_KV, {"kv": torch.ones(6, 2, 32)}, r"kv must have shape \[tokens, 2, "),
+    (VARLEN_KV, {"kv": torch.ones(6, 2, 2, 16)}, "but kv has 16"),
+    (VARLEN_QKV, {"cu_seqlens": torch.zeros(0).int()}, "cu_seqlens must"),
+    (VARLEN_QKV, {"max_seqlen": -1}, "max_seqlen must"),
 ]
 
 
@@ -86,8 +150,9 @@ def test_bad_input_is_refused_by_name_and_changes_nothing(name, changes, message
 def test_gradients_are_refused_unless_they_are_off(name):
     given, function = arguments(name), getattr(flash_attn, name)
     expected = function(**given)
-    given["v"] = given["v"].clone().requires_grad_()
-    with pytest.raises(InvalidArgumentError, match="v requires a gradient"):
+    (values,) = given.keys() & {"v", "kv", "qkv"}
+    given[values] = given[values].clone().requires_grad_()
+    with pytest.raises(InvalidArgumentError, match=f"^{values} requires a gradient"):
         function(**given)
     with torch.no_grad():
         assert torch.equal(function(**given), expected)
@@ -112,6 +177,29 @@ def test_it_traces_as_one_graph(name):
     eager, traced, function = arguments(name), arguments(name), getattr(flash_attn, name)
     compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
     torch.testing.assert_close((compiled(**traced), traced), (function(**eager), eager))
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        (KVCACHE, {"cache_seqlens": torch.tensor(2)}),
+        (VARLEN, {"seqused_k": torch.tensor([1, 3]), "max_seqlen_q": np.int64(4)}),
+        (VARLEN, PAGED | {"seqused_k": torch.tensor([0, 3]), "cu_seqlens_k": None}),
+    ],
+)
+def test_lengths_are_traced_without_being_read(name, changes):
+    function = getattr(flash_attn, name)
+    compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
+    expected = function(**arguments(name) | changes)
+    torch.testing.assert_close(compiled(**arguments(name) | changes), expected)
+
+
+def test_a_traced_seqused_k_is_cut_to_the_packed_row():
+    """A tracer cannot refuse it, and nor can a GPU."""
+    given, function = arguments(VARLEN), flash_attn.flash_attn_varlen_func
+    compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
+    expected = function(**given, seqused_k=torch.tensor([2, 0]))
+    torch.testing.assert_close(compiled(**given, seqused_k=torch.tensor([50, -1])), expected)
 
 
 def launch_both_kernels():
