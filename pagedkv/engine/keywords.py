@@ -44,7 +44,7 @@ ENGINE: Harmless = {
     ),
     # Permissions, and settings of features that are refused where they are asked for.
     **_each(
-        """trust_remote_code code_revision allow_deprecated_quantization max_loras max_lora_rank
+        """code_revision allow_deprecated_quantization max_loras max_lora_rank
         max_cpu_loras lora_dtype fully_sharded_loras lora_extra_vocab_size limit_mm_per_prompt
         language_model_only skip_mm_profiling mm_processor_cache_gb disable_mm_preprocessor_cache
         allowed_local_media_path allowed_media_domains guided_decoding_backend
@@ -94,7 +94,6 @@ ENGINE: Harmless = {
     "enable_chunked_prefill": (True,),
     "hf_token": (True,),  # the token that the hub's client has stored
     "logprobs_mode": ("raw_logprobs",),
-    "model_impl": ("auto", "vllm", "native"),
     "scheduling_policy": ("fcfs", "priority"),  # they are the same until a priority is given
 }
 

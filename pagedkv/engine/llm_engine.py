@@ -81,6 +81,9 @@ class LLMEngine(FromEngineArgs):
             dtype=settings.dtype,
             load_format=settings.load_format,
             seed=settings.seed,
+            model_impl=settings.model_impl,
+            trust_remote_code=settings.trust_remote_code,
+            enforce_eager=settings.enforce_eager,
         )
         self._device = loaded.device
         self._vocab_size = loaded.model.vocab_size

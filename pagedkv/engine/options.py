@@ -15,11 +15,13 @@ from pagedkv.errors import InvalidArgumentError
 KV_CACHE_DTYPES = ("auto", "fp8", "fp8_e4m3")
 GENERATION_CONFIGS = (None, "auto", "vllm")
 LOAD_FORMATS = ("auto", "safetensors", "dummy")
+MODEL_IMPLS = ("auto", "native", "vllm")  # vLLM's name for native is "vllm"
 
 _CHOICES: keywords.Harmless = {
     "kv_cache_dtype": KV_CACHE_DTYPES,
     "load_format": LOAD_FORMATS,
     "generation_config": GENERATION_CONFIGS,
+    "model_impl": MODEL_IMPLS,
 }
 _ALIASES = {"num_gpu_blocks_override": "num_blocks"}
 _INTEGER_RANGES = {
@@ -43,6 +45,8 @@ class EngineOptions:
     device: str | torch.device | None = None
     dtype: str | torch.dtype = "auto"
     load_format: str = "auto"
+    model_impl: str = "auto"
+    trust_remote_code: bool = False
     block_size: int | None = None
     num_blocks: int | None = None
     kv_cache_memory_bytes: int | None = None
@@ -90,6 +94,7 @@ class EngineOptions:
                 )
             setattr(self, name, int(value))
         for name in (
+            "trust_remote_code",
             "enable_prefix_caching",
             "share_prefixes",
             "enforce_eager",

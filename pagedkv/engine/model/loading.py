@@ -39,6 +39,9 @@ def load_model(
     dtype: str | torch.dtype = "auto",
     load_format: str = "auto",
     seed: int = 0,
+    model_impl: str = "auto",
+    trust_remote_code: bool = False,
+    enforce_eager: bool = False,
 ) -> LoadedModel:
     """Load a hub name, a folder or "toy", or check a user's own `Model`. See docs/models.md.
 
