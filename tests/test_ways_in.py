@@ -17,9 +17,17 @@ def programs(page):
     return re.findall(r"```python\n(.*?)```", text, flags=re.DOTALL)
 
 
-@pytest.mark.parametrize("page", ["flash-attn.md", "backends.md", "own-model.md", "async.md"])
-def test_the_page_runs(page):
-    [program] = programs(page)
+@pytest.mark.parametrize(
+    ("page", "word"),
+    [
+        ("flash-attn.md", "flash_attn_with_kvcache"),
+        ("kernels.md", "available_backends"),
+        ("models.md", "class Tiny"),
+        ("engine.md", "asyncio"),
+    ],
+)
+def test_the_page_runs(page, word):
+    [program] = [each for each in programs(page) if word in each]
     exec(program, {})
 
 

@@ -1,4 +1,4 @@
-"""Run the whole-engine cases, and write the results as JSON. See docs/engine-benchmarks.md.
+"""Run the whole-engine cases, and write the results as JSON. See docs/benchmarks.md.
 
 python -m bench.engine
 python -m bench.engine --models Qwen3-0.6B --engines pagedkv --cases batch

@@ -35,7 +35,7 @@ class AsyncLLMEngine(FromEngineArgs):
     """An `LLMEngine` in a thread of its own, for any number of tasks and event loops.
 
     It takes `LLMEngine`'s options, and loads the model before it returns. `max_queue_size` is the
-    most completions that may be unfinished at once, running or waiting. See docs/async.md.
+    most completions that may be unfinished at once, running or waiting. See docs/engine.md.
     """
 
     def __init__(self, model: Any, *, max_queue_size: int | None = None, **options: Any) -> None:

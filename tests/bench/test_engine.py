@@ -7,7 +7,7 @@ import pytest
 
 from bench.engine import models, report, runs, workloads
 
-PAGE = Path(__file__).parents[2] / "docs" / "engine-benchmarks.md"
+PAGE = Path(__file__).parents[2] / "docs" / "benchmarks.md"
 
 
 def test_the_batch_case_and_its_floor_are_the_published_ones():

@@ -62,7 +62,7 @@ def _taking_vllms_keywords(cls: type[Params]) -> type[Params]:
 class SamplingParams:
     """How to choose a request's tokens, when to stop, and what to return.
 
-    docs/sampling.md describes each option. An engine copies the object when it takes a request,
+    docs/requests.md describes each option. An engine copies the object when it takes a request,
     so changing it afterwards affects only later requests.
     """
 

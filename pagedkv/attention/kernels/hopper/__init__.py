@@ -1,1 +1,1 @@
-"""Kernels in Gluon for Hopper cards. See docs/hopper.md."""
+"""Kernels in Gluon for Hopper cards. See docs/kernels.md."""

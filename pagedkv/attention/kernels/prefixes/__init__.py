@@ -1,1 +1,1 @@
-"""Kernels for rows that share leading keys. docs/shared-prefixes.md shows how they fit together."""
+"""Kernels for rows that share leading keys. docs/attention.md shows how they fit together."""

@@ -1,1 +1,1 @@
-"""Split-KV's first stage for MLA on Hopper, in Gluon. See docs/hopper.md."""
+"""Split-KV's first stage for MLA on Hopper, in Gluon. See docs/kernels.md."""
