@@ -49,7 +49,8 @@ class KVCache:
             shapes: list[tuple[int, ...]] = [(*layer, self.head_dim)] * self.num_layers
         else:
             shapes = [(self.num_layers, *layer, dim) for dim in (self.head_dim, self.v_head_dim)]
-        self._stores = _allocate(shapes, self.dtype, _checked_device(device))
+        what = f"a KV cache with num_blocks={self.num_blocks:,}"
+        self._stores = allocate(what, shapes, self.dtype, _checked_device(device))
         if mla:
             self._layers = [(keys, keys[..., : self.v_head_dim]) for keys in self._stores]
         else:
@@ -101,13 +102,13 @@ class KVCache:
                     store.select(-4, destination).copy_(store.select(-4, source))
 
 
-def _allocate(
-    shapes: list[tuple[int, ...]], dtype: torch.dtype, device: torch.device
+def allocate(
+    what: str, shapes: list[tuple[int, ...]], dtype: torch.dtype, device: torch.device
 ) -> list[torch.Tensor]:
+    """Zeros of each shape, or a `CacheTooLargeError` that names `what`."""
     nbytes = sum(map(math.prod, shapes)) * dtype.itemsize
     message = (
-        f"a KV cache with num_blocks={shapes[0][-4]:,} takes {nbytes:,} bytes, "
-        f"which is more than device {str(device)!r} can allocate"
+        f"{what} takes {nbytes:,} bytes, which is more than device {str(device)!r} can allocate"
     )
     if nbytes >= (host_memory.most_bytes() if device.type == "cpu" else 2**63):
         raise CacheTooLargeError(message)

@@ -47,7 +47,7 @@ def choose_num_blocks(
     runner: Runner, loaded: LoadedModel, options: EngineOptions, limits: Limits, used_bytes: int
 ) -> int:
     """`used_bytes` is what the engine holds on a GPU so far, mostly weights."""
-    device, block_bytes = loaded.device, runner.bytes_per_block
+    device, block_bytes = loaded.device, runner.layout.block_bytes
     if options.num_blocks is not None:
         return options.num_blocks
     if options.kv_cache_memory_bytes is not None:

@@ -7,8 +7,8 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
-from pagedkv.cache import KVCache
 from pagedkv.engine.attend import PagedAttend
+from pagedkv.engine.blocks import make_blocks
 from pagedkv.engine.graphs import Buckets, Graphs
 from pagedkv.engine.inputs import Shape
 from pagedkv.engine.limits import Limits
@@ -22,6 +22,7 @@ from pagedkv.engine.rows import DeviceRows
 from pagedkv.engine.sampling.rows import RowSetup
 from pagedkv.engine.sampling.sampler import Sampler
 from pagedkv.engine.scoring import PromptScores, Scorer
+from pagedkv.engine.states import RowStates
 from pagedkv.errors import InvalidArgumentError
 from pagedkv.scheduler import Admission, Step
 
@@ -51,6 +52,7 @@ class Runner:
         self._device = loaded.device
         self._limits = limits
         self._policy = policy
+        self.layout = layout = policy.layout
         on_gpu, use_triton = self._device.type == "cuda", policy.backend == "triton"
         self._stream = torch.cuda.Stream(self._device) if on_gpu else None
         self._buckets: Buckets | None = None
@@ -59,18 +61,15 @@ class Runner:
         self._graphs: Graphs | None = None
         self._wait_for_caller()
         with self._on_device():
-            self._cache = self._make_cache(1)
+            self._cache = make_blocks(layout, 1, self._device)
+            self._states: RowStates | None = None
+            if layout.states:
+                self._states = RowStates(layout, limits.max_num_seqs, self._device)
             self._rows = DeviceRows(limits, self._device, use_triton=use_triton)
             self._sampler = Sampler(
                 limits.max_num_seqs, self._model.vocab_size, device=self._device
             )
         self._scorer = Scorer(self._model, self._rows)
-
-    @property
-    def bytes_per_block(self) -> int:
-        model = self._model
-        sizes = (model.num_layers, self._limits.block_size, model.num_kv_heads, model.head_dim)
-        return KVCache.bytes_per_block(*sizes, dtype=self._policy.kv_dtype)
 
     def profile_run(self, max_logprobs: int) -> None:
         """Run the step that needs most memory: every token, every row, and logprobs on top."""
@@ -86,7 +85,7 @@ class Runner:
     def start(self, num_blocks: int, *, use_graphs: bool) -> None:
         """Allocate the cache, and compile and capture whatever a step can need."""
         with self._on_device():
-            self._cache = self._make_cache(num_blocks)
+            self._cache = make_blocks(self.layout, num_blocks, self._device)
             if self._buckets is None:
                 if self._policy.backend not in ("torch", "triton"):  # it may refuse this model
                     self._forward(Shape(1, 1, is_decode=True))
@@ -107,6 +106,8 @@ class Runner:
             self._rows.upload(step)
             if step.copies:
                 self._cache.copy_blocks(step.copies)
+            if self._states is not None:
+                self._states.zero(admission.row for admission in step.admissions)
             hidden, logits, tokens = self._run(step)
             return LaunchedStep(
                 step,
@@ -150,7 +151,7 @@ class Runner:
     def _forward(self, shape: Shape, *, num_samples: int | None = None) -> tuple[Tensor, ...]:
         """From the uploaded step to its hidden states, logits and tokens: all a graph holds."""
         batch = self._rows.gather(shape)
-        attend = PagedAttend(self._cache, batch, shape, self._policy, self._sampler)
+        attend = PagedAttend(self._cache, self._states, [batch], shape, self._policy, self._sampler)
         hidden = self._model.forward(batch.token_ids, batch.positions, attend)
         if not isinstance(hidden, Tensor) or hidden.shape[:1] != batch.token_ids.shape:
             raise InvalidArgumentError("model.forward must return a tensor [tokens, hidden]")
@@ -163,18 +164,6 @@ class Runner:
         tokens = self._sampler.sample(logits, batch.sample_rows[:num_samples])
         self._rows.append(batch, tokens)
         return hidden, logits, tokens
-
-    def _make_cache(self, num_blocks: int) -> KVCache:
-        model = self._model
-        return KVCache(
-            model.num_layers,
-            num_blocks,
-            self._limits.block_size,
-            model.num_kv_heads,
-            model.head_dim,
-            dtype=self._policy.kv_dtype,
-            device=self._device,
-        )
 
     def _wait_for_caller(self) -> None:
         """The caller's stream may still be loading the weights, or changing them."""

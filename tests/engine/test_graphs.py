@@ -52,7 +52,8 @@ def test_every_step_has_a_shape_with_little_padding(num_seqs, budget):
 
 @pytest.mark.parametrize(("num_heads", "budget"), [(16, 4096), (32, 1024)])
 def test_a_wide_model_gets_a_smaller_token_budget(num_heads, budget):
-    model = types.SimpleNamespace(num_heads=num_heads, head_dim=128, max_model_len=64)
+    sizes = {"num_layers": 1, "num_kv_heads": 8, "head_dim": 128, "max_model_len": 64}
+    model = types.SimpleNamespace(num_heads=num_heads, **sizes)
     for options, expected in [({}, budget), ({"max_num_batched_tokens": 8192}, 8192)]:
         limits = Limits.choose(EngineOptions(**options), torch.device("cuda"), model)
         assert limits.max_num_batched_tokens == expected

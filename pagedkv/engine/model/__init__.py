@@ -3,5 +3,14 @@
 from pagedkv.engine.model.generation import read_sampling_defaults
 from pagedkv.engine.model.loading import LoadedModel, load_model
 from pagedkv.engine.model.protocols import Attend, Model
+from pagedkv.engine.model.specs import KVSpec, StateSpec
 
-__all__ = ["Attend", "LoadedModel", "Model", "load_model", "read_sampling_defaults"]
+__all__ = [
+    "Attend",
+    "KVSpec",
+    "LoadedModel",
+    "Model",
+    "StateSpec",
+    "load_model",
+    "read_sampling_defaults",
+]
