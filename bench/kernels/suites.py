@@ -193,10 +193,14 @@ SUITES = {
     "dropin/append": Suite(DROP_IN_CASES[:3], DROP_IN_APPENDERS, "memory"),
     "dropin/varlen": Suite(WHOLE_PROMPTS[1:3], DROP_IN_PREFILLERS, "arithmetic"),
     "overhead/decode": Suite(
-        [decode(LLAMA, 1, 1024)], [PLANNED, UNPLANNED, PLAN, FA3, *FLASHINFER_DECODE], "host"
+        [decode(LLAMA, 1, 1024)],
+        [PLANNED, UNPLANNED, replace(DROP_IN, role="variant"), PLAN, FA3, *FLASHINFER_DECODE],
+        "host",
     ),
     "overhead/prefill": Suite(
-        [prefill(LLAMA, 1, 128, 128)], [PAGED_PREFILL, FA3, FLASHINFER_FA2], "host"
+        [prefill(LLAMA, 1, 128, 128), Case(*LLAMA, seq_lens=(2048, 128), query_lens=(1, 128))],
+        [PAGED_PREFILL, FA3, FLASHINFER_FA2],
+        "host",
     ),
 }
 

@@ -5,17 +5,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pagedkv.attention import checks, dispatch, replay
+from pagedkv.attention import checks, dispatch
 from pagedkv.attention.call import Call, Scale, Splitting, Write
 from pagedkv.attention.plan import DecodePlan
 from pagedkv.attention.validation import validate_plan
 from pagedkv.errors import InvalidArgumentError
+from pagedkv.gpu.prepared import prepared
 
 # The output, or with `return_lse` the pair (output, log-sum-exp). A union would make every typed
 # caller narrow it.
 Result = Tensor | Any
 
 
+@prepared
 def paged_decode(
     q: Tensor,
     k_cache: Tensor,
@@ -44,16 +46,6 @@ def paged_decode(
     Returns [batch, heads, v_dim], and with `return_lse` the log-sum-exp [batch, heads] too.
     """
     _check_plan(plan)
-    rows, optional = (block_tables, seq_lens), (k_scale, v_scale, sinks, alibi_slopes, out)
-    arguments = (q, k_cache, v_cache, *rows, *optional)
-    replays = None
-    if plan is not None and plan._replays is not None and not (validate or dispatch.is_traced(q)):
-        replays = plan._replays
-        options = (scale, window, soft_cap, return_lse, backend, num_splits, batch_invariant)
-        signature = replay.signature(arguments, (*options, max_seq_len, plan._scheduled))
-        if known := replays.find(signature):
-            return _result(*known(arguments))
-
     checks.paged(q, k_cache, v_cache, block_tables, seq_lens)
     checks.shape("seq_lens", seq_lens, q.shape[:1], "to match q")
     call = _call(
@@ -61,14 +53,11 @@ def paged_decode(
         scale, True, window, soft_cap, k_scale, v_scale, sinks, alibi_slopes,
     )  # fmt: skip
     splitting = _splitting(call, plan, num_splits, batch_invariant, max_seq_len, validate)
-    if replays is None:
-        dispatch.attend(call, backend, validate=validate, splitting=splitting)
-    else:
-        with replays.learning(signature, arguments, call, splitting):
-            dispatch.attend(call, backend, validate=validate, splitting=splitting)
+    dispatch.attend(call, backend, validate=validate, splitting=splitting)
     return _result(call.out, call.lse)
 
 
+@prepared
 def paged_prefill(
     q: Tensor,
     k_cache: Tensor,
@@ -108,6 +97,7 @@ def paged_prefill(
     return _result(call.out, call.lse)
 
 
+@prepared
 def fmha(
     q: Tensor,
     k: Tensor,
@@ -155,6 +145,7 @@ def fmha(
     return _result(out, lse)
 
 
+@prepared
 def write_kv(
     k: Tensor,
     v: Tensor,
@@ -188,6 +179,7 @@ def write_kv(
     dispatch.write_kv(write, backend, validate=validate)
 
 
+@prepared
 def merge_states(
     outs: Tensor, lses: Tensor, *, backend: str | None = None
 ) -> tuple[Tensor, Tensor]:

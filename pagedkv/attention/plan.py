@@ -1,5 +1,6 @@
 """A decode schedule that is made once a step and serves every layer."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -8,15 +9,15 @@ from torch import Tensor
 from pagedkv.attention import backends, checks, dispatch
 from pagedkv.attention.backends import triton_backend
 from pagedkv.attention.call import Call, Schedule, Workspace
-from pagedkv.attention.replay import Replays
 from pagedkv.attention.tiles import prefixes as cascade_tiles
 from pagedkv.attention.tiles.rules import HeadShape
 from pagedkv.errors import InvalidArgumentError
+from pagedkv.gpu.prepared import BufferOwner
 
 MAX_BATCH_SIZE = 2**20
 
 
-class DecodePlan:
+class DecodePlan(BufferOwner):
     """The split schedule of a batch, and the workspace of the calls that use it.
 
     Call `update` whenever the lengths change, then pass the plan to each layer's `paged_decode`.
@@ -58,7 +59,7 @@ class DecodePlan:
             cascade_tiles.min_gain(self._shape),
         )
         self._batch_size: int | None = None
-        self._replays = Replays() if self.device.type == "cuda" else None
+        self._identity = object()  # outlives the plan in a prepared call, which its id would not
         self._schedules: list[Schedule] = []  # by rising batch size; only Triton splits
         self._workspace: Workspace | None = None
         self._seq_lens: Tensor | None = None  # where there is no schedule to read them from
@@ -102,12 +103,17 @@ class DecodePlan:
             return
 
     @property
-    def _scheduled(self) -> tuple[int | None, bool]:
-        """What a call's launches need of the last update: its rows, and whether it cascades."""
-        return (
-            self._batch_size,
-            self._workspace is not None and self._workspace.cascades is not None,
-        )
+    def _state(self) -> Hashable:
+        return self._identity, self._batch_size, self._cascades
+
+    @property
+    def _buffers(self) -> list[Tensor]:
+        return [] if self._workspace is None else self._workspace.buffers
+
+    @property
+    def _cascades(self) -> bool:
+        """Whether the last update looked for shared prefixes."""
+        return self._workspace is not None and self._workspace.cascades is not None
 
     def _scheduled_lengths(self) -> dict[int, int]:
         """Each row's length at the last update. This syncs."""
@@ -136,7 +142,7 @@ class DecodePlan:
                 facts for facts in zip(names, planned, given, strict=True) if facts[1] != facts[2]
             )
             raise InvalidArgumentError(f"plan is for {name} {ours}, but the call has {theirs}")
-        if call.block_tables is None and self._scheduled[1]:
+        if call.block_tables is None and self._cascades:
             raise InvalidArgumentError("plan was updated with block_tables, but the call has none")
         return self._workspace
 

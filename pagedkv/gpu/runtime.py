@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -30,7 +30,8 @@ class Hardware(NamedTuple):
 class Launch(NamedTuple):
     """A compiled kernel on a fixed grid, and all its arguments."""
 
-    run: Callable[..., None]
+    kernel: Any
+    grid: tuple[int, ...]  # of three axes
     arguments: tuple[Any, ...]
 
 
@@ -79,7 +80,7 @@ def launch(
     compiled = _run(kernel, grid, args, constants)
     if _recorder.launches is not None:
         rest = (constants[name] for name in kernel.arg_names[len(args) :])
-        _recorder.launches.append(Launch(compiled[(*grid, 1, 1)[:3]], (*args, *rest)))
+        _recorder.launches.append(Launch(compiled, (*grid, 1, 1)[:3], (*args, *rest)))
 
 
 def _run(kernel: Any, grid: tuple[int, ...], args: Any, constants: dict[str, Any]) -> Any:
@@ -107,6 +108,10 @@ def compiling_only() -> Iterator[None]:
         yield
     finally:
         _recorder.compiles_only = False
+
+
+def is_recording() -> bool:
+    return _recorder.launches is not None
 
 
 @contextlib.contextmanager

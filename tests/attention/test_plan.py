@@ -48,10 +48,9 @@ def test_repeated_calls_use_their_own_tensors(device, half, shape):
     plan = make_plan(batches[0])
     plan.update(batches[0].block_tables, batches[0].seq_lens)
     results = [paged_decode(*batch.decode, plan=plan, return_lse=True) for batch in batches]
-    assert len(plan._replays._known) == 1
     for batch, result in zip(batches, results, strict=True):
         assert_close(result, batch.expected())
-        batch.block_tables = batch.block_tables.T.contiguous().T  # is copied, so never replayed
+        batch.block_tables = batch.block_tables.T.contiguous().T  # is copied, so never prepared
         result = paged_decode(*batch.decode, plan=plan, return_lse=True, scale=0.1)
         assert_close(result, batch.expected(scale=0.1))
     with pytest.raises(InvalidArgumentError, match="scale"):

@@ -12,7 +12,7 @@ import torch
 
 from pagedkv.attention.kernels.hopper import releases
 from pagedkv.errors import BackendError
-from pagedkv.gpu import runtime
+from pagedkv.gpu import prepared, runtime
 
 VARIABLE = "PAGEDKV_KERNELS"
 
@@ -50,10 +50,12 @@ def why_not(device: torch.device) -> str | None:
 def forced(*, hopper: bool) -> Iterator[None]:
     """Make the choice for this thread's calls, so that the two kinds can be compared."""
     before, _override.hopper = _override.hopper, hopper
+    prepared.forget()
     try:
         yield
     finally:
         _override.hopper = before
+        prepared.forget()
 
 
 @functools.cache
@@ -78,6 +80,7 @@ def _try_once(card: runtime.Hardware, device: torch.device) -> None:
         if card not in _verdicts:
             fault = thread.submit(hopper_trial.find_fault, device).result()
             _verdicts[card] = fault and _warn(fault)
+            prepared.forget()  # those made during a capture, which had to do without
 
 
 def _warn(fault: str) -> str:

@@ -14,8 +14,10 @@ from pagedkv.attention.flash_attn.arguments import BATCHED, PACKED
 from pagedkv.attention.flash_attn.packed import to_pages
 from pagedkv.attention.flash_attn.scalars import Integer, Number, Pair
 from pagedkv.attention.operators import Result
+from pagedkv.gpu.prepared import prepared
 
 
+@prepared
 def flash_attn_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
@@ -58,6 +60,7 @@ def flash_attn_with_kvcache(
     return call.out if call.lse is None else (call.out, _their_lse(call.lse))
 
 
+@prepared
 def flash_attn_varlen_func(
     q: Tensor,
     k: Tensor,
@@ -105,6 +108,7 @@ def flash_attn_varlen_func(
     return _with_probabilities(call)
 
 
+@prepared
 def flash_attn_func(
     q: Tensor,
     k: Tensor,

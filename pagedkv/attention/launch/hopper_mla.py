@@ -1,7 +1,6 @@
 """Which calls the MLA kernel serves, and its launch."""
 
-import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -11,16 +10,6 @@ from pagedkv.attention.kernels.views import Partials
 from pagedkv.attention.launch import arguments
 from pagedkv.attention.tiles.rules import HeadShape
 from pagedkv.gpu import runtime
-
-
-class _Memory(NamedTuple):
-    """All that a descriptor needs of a tensor. Keeping it does not keep the tensor alive."""
-
-    address: int
-    dtype: torch.dtype
-
-    def data_ptr(self) -> int:
-        return self.address
 
 
 def serves(shape: HeadShape) -> bool:
@@ -61,8 +50,7 @@ def run(call: Call, workspace: Workspace) -> None:
     q, cache, num_heads = call.q, call.k_cache, call.q.shape[1]
     runtime.launch(
         mla_split_kernel, (workspace.merges.shape[0] * count_head_tiles(num_heads),), q.device,
-        arguments.view(q), arguments.view(cache),
-        _describe(_Memory(cache.data_ptr(), cache.dtype), cache.shape, cache.stride()),
+        arguments.view(q), arguments.view(cache), _describe(cache),
         call.block_tables, arguments.table_stride(call), workspace.items, arguments.results(call),
         Partials(workspace.partial_out, workspace.partial_lse), float(call.scale),
         call.batch_size, call.capacity, cache.shape[0],
@@ -86,12 +74,12 @@ def _is_aligned(tensor: torch.Tensor) -> bool:
     )
 
 
-@functools.lru_cache(maxsize=1024)  # a model has one for each layer
-def _describe(cache: _Memory, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
+def _describe(cache: torch.Tensor) -> Any:
     """A TMA descriptor of [blocks, tokens, dim], which copies one slab of a piece."""
     from triton.experimental.gluon.language import NVMMASharedLayout
     from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+    shape, strides = cache.shape, cache.stride()
     box = [1, PIECE.value, SLAB.value]
     layout = NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=3)
     return TensorDescriptor(cache, [*shape[:2], shape[3]], [*strides[:2], 1], box, layout)

@@ -10,6 +10,7 @@ from typing import cast
 from pagedkv.attention.tiles import rules, table
 from pagedkv.attention.tiles.rules import DecodeTiles, HeadShape, PrefillTiles
 from pagedkv.attention.tiles.table import Entry, Tiles
+from pagedkv.gpu import prepared
 from pagedkv.gpu.runtime import Hardware
 
 _forced: Tiles | None = None
@@ -72,6 +73,7 @@ def reload() -> None:
 def _forget_answers() -> None:
     decode_tiles.cache_clear()
     prefill_tiles.cache_clear()
+    prepared.forget()
 
 
 def _nearest(
