@@ -84,7 +84,7 @@ def rows(block_tables: Tensor | None, seq_lens: Tensor, device: torch.device) ->
 
 
 def paged(
-    q: Tensor, k_cache: Tensor, v_cache: Tensor, block_tables: Tensor | None, seq_lens: Tensor
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, block_tables: Tensor | None, seq_lens: Any
 ) -> None:
     """Check the arguments that all paged operators share."""
     tensor("q", q, ("tokens", "num_heads", "head_dim"), FLOAT_TYPES)

@@ -1,20 +1,14 @@
 """The public operators. docs/attention.md describes the options that they share."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from pagedkv.attention import checks, dispatch
-from pagedkv.attention.call import Call, Scale, Splitting, Write
+from pagedkv.attention import checks, dispatch, making
+from pagedkv.attention.call import Scale, Splitting, Write
+from pagedkv.attention.making import Keys, Result, Scoring
 from pagedkv.attention.plan import DecodePlan
-from pagedkv.attention.validation import validate_plan
 from pagedkv.errors import InvalidArgumentError
 from pagedkv.gpu.prepared import prepared
-
-# The output, or with `return_lse` the pair (output, log-sum-exp). A union would make every typed
-# caller narrow it.
-Result = Tensor | Any
 
 
 @prepared
@@ -45,16 +39,13 @@ def paged_decode(
 
     Returns [batch, heads, v_dim], and with `return_lse` the log-sum-exp [batch, heads] too.
     """
-    _check_plan(plan)
-    checks.paged(q, k_cache, v_cache, block_tables, seq_lens)
-    checks.shape("seq_lens", seq_lens, q.shape[:1], "to match q")
-    call = _call(
-        q, k_cache, v_cache, block_tables, seq_lens, None, out, return_lse,
-        scale, True, window, soft_cap, k_scale, v_scale, sinks, alibi_slopes,
-    )  # fmt: skip
-    splitting = _splitting(call, plan, num_splits, batch_invariant, max_seq_len, validate)
+    scoring = Scoring(scale, window, soft_cap, k_scale, v_scale, sinks, alibi_slopes)
+    keys = Keys(k_cache, v_cache, block_tables, seq_lens)
+    call = making.decode_call(q, keys, scoring, out, return_lse)
+    asked = Splitting(num_splits, batch_invariant, max_seq_len)
+    splitting = making.splitting(call, asked, plan, validate)
     dispatch.attend(call, backend, validate=validate, splitting=splitting)
-    return _result(call.out, call.lse)
+    return making.result(call.out, call.lse)
 
 
 @prepared
@@ -88,13 +79,14 @@ def paged_prefill(
     checks.paged(q, k_cache, v_cache, block_tables, seq_lens)
     checks.tensor("query_starts", query_starts, ("batch + 1",), checks.INDEX_TYPES, q.device)
     checks.shape("query_starts", query_starts, (seq_lens.shape[0] + 1,), "to match seq_lens")
-    call = _call(
-        q, k_cache, v_cache, block_tables, seq_lens, query_starts, out, return_lse,
-        scale, causal, window, soft_cap, k_scale, v_scale, sinks, alibi_slopes,
+    scoring = Scoring(scale, window, soft_cap, k_scale, v_scale, sinks, alibi_slopes, causal)
+    keys = Keys(k_cache, v_cache, block_tables, seq_lens)
+    call = making.call(q, keys, scoring, out, return_lse)._replace(
+        query_starts=checks.unit_stride(query_starts),
         max_query_len=checks.optional_integer("max_query_len", max_query_len, low=0),
-    )  # fmt: skip
+    )
     dispatch.attend(call, backend, validate=validate)
-    return _result(call.out, call.lse)
+    return making.result(call.out, call.lse)
 
 
 @prepared
@@ -134,15 +126,13 @@ def fmha(
     lse = q.new_empty(q.shape[:-1], dtype=torch.float32) if return_lse else None
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     checks.heads(q, k, v, k_name="k")
-    call = _call(
-        q, k, v, None, None, None, out.transpose(1, 2), False,
-        scale, causal, window, soft_cap, k_scale, v_scale, sinks, alibi_slopes,
-    )._replace(
+    scoring = Scoring(scale, window, soft_cap, k_scale, v_scale, sinks, alibi_slopes, causal)
+    call = making.call(q, Keys(k, v), scoring, out.transpose(1, 2), False)._replace(
         lse=None if lse is None else lse.transpose(1, 2),
         query_offset=checks.optional_integer("query_offset", query_offset, -checks.MAX_POSITION),
-    )  # fmt: skip
+    )
     dispatch.attend(call, backend, validate=validate)
-    return _result(out, lse)
+    return making.result(out, lse)
 
 
 @prepared
@@ -196,65 +186,3 @@ def merge_states(
     if outs.shape[0] == 0 or outs.shape[-1] == 0:
         raise InvalidArgumentError("outs needs at least one part, of a head size above 0")
     return dispatch.merge_states(outs, lses, backend)
-
-
-def _call(
-    q: Tensor, k_cache: Tensor, v_cache: Tensor,
-    block_tables: Tensor | None, seq_lens: Tensor | None, query_starts: Tensor | None,
-    out: Tensor | None, return_lse: bool,
-    scale: float | None, causal: bool, window: int | None, soft_cap: float | None,
-    k_scale: Scale, v_scale: Scale, sinks: Tensor | None = None, alibi_slopes: Tensor | None = None,
-    max_query_len: int | None = None,
-) -> Call:  # fmt: skip
-    """Check the options that all attention operators share, and make room for the results."""
-    batch_size = (q if seq_lens is None else seq_lens).shape[0]
-    return Call(
-        q,
-        k_cache,
-        v_cache,
-        None if block_tables is None else checks.unit_stride(block_tables),
-        None if seq_lens is None else checks.unit_stride(seq_lens),
-        None if query_starts is None else checks.unit_stride(query_starts),
-        checks.output(out, q, v_cache.shape[-1]),
-        q.new_empty(q.shape[:-1], dtype=torch.float32) if return_lse else None,
-        checks.softmax_scale(scale, q.shape[-1]),
-        causal=bool(causal),
-        window=checks.window(window, causal),
-        soft_cap=checks.soft_cap(soft_cap),
-        k_scale=checks.cache_scale("k_scale", k_scale, q.device),
-        v_scale=checks.cache_scale("v_scale", v_scale, q.device),
-        max_query_len=max_query_len,
-        sinks=checks.sinks(sinks, q),
-        alibi_slopes=checks.alibi_slopes(alibi_slopes, q, batch_size),
-    )
-
-
-def _check_plan(plan: object) -> None:
-    if plan is not None and not isinstance(plan, DecodePlan):
-        raise InvalidArgumentError(f"plan must be a DecodePlan, not {type(plan).__name__}")
-
-
-def _splitting(
-    call: Call,
-    plan: DecodePlan | None,
-    num_splits: int | None,
-    batch_invariant: bool,
-    max_seq_len: int | None,
-    validate: bool,
-) -> Splitting:
-    """Check the options that say how a decode call's keys are split."""
-    max_seq_len = checks.optional_integer("max_seq_len", max_seq_len, low=0)
-    splitting = Splitting(
-        checks.optional_integer("num_splits", num_splits, high=checks.MAX_SPLITS),
-        bool(batch_invariant),
-        max_seq_len if plan is None else plan.max_seq_len,
-        None if plan is None else plan._workspace_for(call),
-    )
-    if validate and plan is not None and not dispatch.is_traced(call.q):
-        assert call.seq_lens is not None
-        validate_plan(plan._scheduled_lengths, call.seq_lens)
-    return splitting
-
-
-def _result(out: Tensor, lse: Tensor | None) -> Result:
-    return out if lse is None else (out, lse)

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pagedkv.attention import backends, checks, dispatch
+from pagedkv.attention import backends, checks, dispatch, making
 from pagedkv.attention.call import Call, Sampling, Scale
-from pagedkv.attention.operators import Result, _call, _result
+from pagedkv.attention.making import Keys, Result, Scoring
 from pagedkv.errors import BackendError, InvalidArgumentError
 
 __all__ = ["SampledAttention", "exact_lengths", "sample_long_rows", "sampled_decode"]
@@ -61,14 +61,12 @@ def sampled_decode(
     keys. A row's draws depend on its entry in `seeds` [batch], on `layer`, the head and the row's
     length, but not on the rest of the batch. The log-sum-exp is exact. See docs/sampled-decode.md.
     """
-    checks.paged(q, k_cache, v_cache, block_tables, seq_lens)
-    call = _call(
-        q, k_cache, v_cache, block_tables, seq_lens, None, out, return_lse,
-        scale, True, window, soft_cap, k_scale, v_scale,
-    )  # fmt: skip
+    keys = Keys(k_cache, v_cache, block_tables, seq_lens)
+    scoring = Scoring(scale, window, soft_cap, k_scale, v_scale)
+    call = making.decode_call(q, keys, scoring, out, return_lse)
     sampling = _sampling(call, method, num_samples, seeds, layer, 0)
     _attend(call, sampling, backend, validate)
-    return _result(call.out, call.lse)
+    return making.result(call.out, call.lse)
 
 
 def exact_lengths(settings: SampledAttention, seq_lens: Tensor, window: int | None) -> Tensor:
@@ -97,11 +95,9 @@ def sample_long_rows(
     backend: str | None = None,
 ) -> None:
     """`sampled_decode` into `out`, for only the rows that see at least `min_length` keys."""
-    checks.paged(q, k_cache, v_cache, block_tables, seq_lens)
-    call = _call(
-        q, k_cache, v_cache, block_tables, seq_lens, None, out, False,
-        scale, True, window, soft_cap, k_scale, v_scale,
-    )  # fmt: skip
+    keys = Keys(k_cache, v_cache, block_tables, seq_lens)
+    scoring = Scoring(scale, window, soft_cap, k_scale, v_scale)
+    call = making.decode_call(q, keys, scoring, out, False)
     method, num_samples, min_length = settings.method, settings.num_samples, settings.min_length
     sampling = _sampling(call, method, num_samples, seeds, layer, int(min_length))
     if not _is_too_narrow(call.window, settings):
@@ -115,8 +111,6 @@ def _is_too_narrow(window: int | None, settings: SampledAttention) -> bool:
 def _sampling(
     call: Call, method: str, num_samples: int, seeds: Tensor, layer: int, min_length: int
 ) -> Sampling:
-    assert call.seq_lens is not None
-    checks.shape("seq_lens", call.seq_lens, call.q.shape[:1], "to match q")
     checks.tensor("seeds", seeds, ("batch",), checks.INDEX_TYPES, call.q.device)
     checks.shape("seeds", seeds, call.q.shape[:1], "to match q")
     layer = checks.integer("layer", layer, low=0)

@@ -13,7 +13,7 @@ from pagedkv.attention.flash_attn.append import append
 from pagedkv.attention.flash_attn.arguments import BATCHED, PACKED
 from pagedkv.attention.flash_attn.packed import to_pages
 from pagedkv.attention.flash_attn.scalars import Integer, Number, Pair
-from pagedkv.attention.operators import Result
+from pagedkv.attention.making import Result
 from pagedkv.gpu.prepared import prepared
 
 

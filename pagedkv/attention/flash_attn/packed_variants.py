@@ -7,7 +7,7 @@ from pagedkv.attention.flash_attn import arguments, scalars
 from pagedkv.attention.flash_attn.arguments import BATCHED, PACKED
 from pagedkv.attention.flash_attn.functions import flash_attn_func, flash_attn_varlen_func
 from pagedkv.attention.flash_attn.scalars import Integer, Number, Pair
-from pagedkv.attention.operators import Result
+from pagedkv.attention.making import Result
 
 
 def flash_attn_qkvpacked_func(

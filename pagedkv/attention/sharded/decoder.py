@@ -8,8 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from pagedkv.attention import checks, dispatch, operators
-from pagedkv.attention.call import Call, Scale
+from pagedkv.attention import checks, dispatch, making
+from pagedkv.attention.call import Call, Scale, Splitting
+from pagedkv.attention.making import Keys, Scoring
 from pagedkv.attention.plan import MAX_BATCH_SIZE, DecodePlan
 from pagedkv.attention.sharded import peers
 from pagedkv.attention.sharded.collective import CollectiveExchange
@@ -88,27 +89,22 @@ class ShardedDecoder:
         plan: DecodePlan | None = None,
         batch_invariant: bool = False,
         max_seq_len: int | None = None,
-    ) -> operators.Result:
+    ) -> making.Result:
         """As `paged_decode`, but the caches, the tables and `seq_lens` are this rank's alone."""
         self._check_common(q, window)
         with self._in_step():
-            operators._check_plan(plan)
-            checks.paged(q, k_cache, v_cache, block_tables, seq_lens)
-            checks.shape("seq_lens", seq_lens, q.shape[:1], "to match q")
-            whole = operators._call(
-                q, k_cache, v_cache, block_tables, seq_lens, None, out, return_lse,
-                scale, True, None, soft_cap, k_scale, v_scale,
-            )  # fmt: skip
+            keys = Keys(k_cache, v_cache, block_tables, seq_lens)
+            scoring = Scoring(scale, None, soft_cap, k_scale, v_scale)
+            whole = making.decode_call(q, keys, scoring, out, return_lse)
             self._check_own(whole)
-            splitting = operators._splitting(
-                whole, plan, num_splits, batch_invariant, max_seq_len, validate
-            )
+            asked = Splitting(num_splits, batch_invariant, max_seq_len)
+            splitting = making.splitting(whole, asked, plan, validate)
             part = empty_part(whole.out.shape, q.device)
             local = whole._replace(out=part.out, lse=part.lse)
             dispatch.attend(local, backend, validate=validate, splitting=splitting)
             if len(q):
                 self._exchange.merge(part, whole.out, whole.lse, backend)
-        return (whole.out, whole.lse) if return_lse else whole.out
+        return making.result(whole.out, whole.lse)
 
     def check(self) -> None:
         """Wait for the calls on the current stream. Raise `RankLostError` if any lacked a rank."""
