@@ -28,14 +28,11 @@ def operands(
     checks.heads(q, k, v, k_name)
 
 
-def refuse_unsupported(*, dropout_p: Any = 0.0, **tensors: Tensor | None) -> None:
+def refuse_dropout(dropout_p: Any) -> None:
     if scalars.number("dropout_p", dropout_p) != 0:
         raise InvalidArgumentError(
             f"dropout_p must be 0, not {dropout_p}: pagedkv is for inference, and has no dropout"
         )
-    for name, tensor in tensors.items():
-        if tensor is not None:
-            raise InvalidArgumentError(f"{name} is not supported, and must be None")
 
 
 def refuse_gradients(**tensors: Tensor | None) -> None:
@@ -161,16 +158,29 @@ def used_keys(seqused_k: Tensor, query_starts: Tensor, held: Tensor | int) -> Te
     """`held` is how many keys there are in each row, or in every row."""
     checks.tensor("seqused_k", seqused_k, ("batch",), checks.INDEX_TYPES, query_starts.device)
     checks.shape("seqused_k", seqused_k, (query_starts.shape[0] - 1,), "to match cu_seqlens_q")
-    if paths.can_read(seqused_k):
-        outside = ((seqused_k < 0) | (seqused_k > held)).nonzero()
-        if len(outside):
-            row = int(outside[0])
-            limit = held[row] if isinstance(held, Tensor) else held
-            raise InvalidArgumentError(
-                f"seqused_k[{row}] is {int(seqused_k[row]):,}, "
-                f"outside 0 to {int(limit):,} (the keys that the row holds)"
-            )
+    _check_within_rows("seqused_k", seqused_k, held)
     return checks.unit_stride(seqused_k)
+
+
+def left_padding(call: Call, cache_leftpad: Any, block_table: Tensor | None) -> Tensor | None:
+    if cache_leftpad is None:
+        return None
+    if block_table is not None:
+        raise InvalidArgumentError("cache_leftpad cannot be used with block_table")
+    assert call.seq_lens is not None
+    padding = _per_row("cache_leftpad", cache_leftpad, call.q)
+    _check_within_rows("cache_leftpad", padding, call.seq_lens)
+    return padding
+
+
+def _check_within_rows(name: str, counts: Tensor, held: Tensor | int) -> None:
+    if paths.can_read(counts) and len(outside := ((counts < 0) | (counts > held)).nonzero()):
+        row = int(outside[0])
+        limit = held[row] if isinstance(held, Tensor) else held
+        raise InvalidArgumentError(
+            f"{name}[{row}] is {int(counts[row]):,}, "
+            f"outside 0 to {int(limit):,} (the keys that the row holds)"
+        )
 
 
 def _side(value: Any) -> int | None:

@@ -11,6 +11,7 @@ from pagedkv.attention.call import Call, Pages, Splitting
 from pagedkv.attention.flash_attn import arguments, scalars
 from pagedkv.attention.flash_attn.append import append
 from pagedkv.attention.flash_attn.arguments import BATCHED, PACKED
+from pagedkv.attention.flash_attn.left_padding import skip_padding
 from pagedkv.attention.flash_attn.packed import to_pages
 from pagedkv.attention.flash_attn.scalars import Integer, Number, Pair
 from pagedkv.attention.making import Result
@@ -45,17 +46,20 @@ def flash_attn_with_kvcache(
     second part is [batch, heads, queries].
     """
     arguments.operands(q, BATCHED, {"k_cache": k_cache, "v_cache": v_cache}, checks.CACHE_AXES)
-    arguments.refuse_unsupported(alibi_slopes=alibi_slopes, cache_leftpad=cache_leftpad)
     arguments.refuse_gradients(q=q, k_cache=k_cache, v_cache=v_cache, k=k, v=v)
     tables = arguments.cache_rows(q, k_cache, block_table, cache_batch_idx)
     options = arguments.options(q, softmax_scale, causal, window_size, softcap)
+    options["alibi_slopes"] = checks.alibi_slopes(alibi_slopes, q, q.shape[0])
     call = _call(q, k_cache, v_cache, tables, return_softmax_lse, options)
     new = arguments.new_keys(call, k, v, cache_seqlens)
     rotary = arguments.rotary(call, new, rotary_cos, rotary_sin, rotary_interleaved)
     splits = scalars.integer("num_splits", num_splits, low=-1, high=checks.MAX_SPLITS)
     call = call._replace(seq_lens=arguments.cache_lengths(call, cache_seqlens, new))
+    padding = arguments.left_padding(call, cache_leftpad, block_table)
     if new is not None:
         call = append(call, *new, rotary)
+    if padding is not None:
+        call = skip_padding(call, padding)
     _attend_to_rows(call, splits if splits > 0 else None)
     return call.out if call.lse is None else (call.out, _their_lse(call.lse))
 
@@ -90,12 +94,13 @@ def flash_attn_varlen_func(
     """
     key_axes = PACKED if block_table is None else checks.CACHE_AXES
     arguments.operands(q, PACKED, {"k": k, "v": v}, key_axes)
-    arguments.refuse_unsupported(dropout_p=dropout_p, alibi_slopes=alibi_slopes)
+    arguments.refuse_dropout(dropout_p)
     arguments.refuse_gradients(q=q, k=k, v=v)
     query_starts = arguments.starts("cu_seqlens_q", cu_seqlens_q, q.device)
     max_query_len = scalars.length_hint("max_seqlen_q", max_seqlen_q)
     scalars.length_hint("max_seqlen_k", max_seqlen_k)
     options = arguments.options(q, softmax_scale, causal, window_size, softcap)
+    options["alibi_slopes"] = checks.alibi_slopes(alibi_slopes, q, query_starts.shape[0] - 1)
     if block_table is None:
         k, v, tables, seq_lens = _packed_keys(k, v, query_starts, cu_seqlens_k, seqused_k)
     else:
@@ -129,9 +134,10 @@ def flash_attn_func(
     """
     arguments.operands(q, BATCHED, {"k": k, "v": v}, BATCHED)
     checks.shape("k", k, (q.shape[0], *k.shape[1:]), "to match q")
-    arguments.refuse_unsupported(dropout_p=dropout_p, alibi_slopes=alibi_slopes)
+    arguments.refuse_dropout(dropout_p)
     arguments.refuse_gradients(q=q, k=k, v=v)
     options = arguments.options(q, softmax_scale, causal, window_size, softcap)
+    options["alibi_slopes"] = checks.alibi_slopes(alibi_slopes, q, q.shape[0])
     call = _call(q, k, v, None, return_attn_probs, options)
     if q.shape[1] == 1:  # a decode step, which needs its keys split to fill the card
         _attend_to_rows(call._replace(seq_lens=arguments.cache_lengths(call, None, None)), None)

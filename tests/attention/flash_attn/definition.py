@@ -7,7 +7,9 @@ import torch
 from tests.attention.reference import assert_close
 
 
-def attention(q, k, v, softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0.0):
+def attention(
+    q, k, v, softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0.0, alibi_slopes=None
+):
     """One sequence, [length, heads, dim]. The log-sum-exp is [heads, queries], +inf if empty."""
     group = q.shape[1] // k.shape[1]
     k, v = (x.double().repeat_interleave(group, dim=1) for x in (k, v))
@@ -17,6 +19,8 @@ def attention(q, k, v, softmax_scale=None, causal=False, window_size=(-1, -1), s
     left, right = (math.inf if side < 0 else side for side in window_size)
     positions = torch.arange(len(k) - len(q), len(k), device=q.device)
     ahead = torch.arange(len(k), device=q.device) - positions[:, None]
+    if alibi_slopes is not None:
+        scores = scores - alibi_slopes.double()[:, None, None] * ahead.abs()
     scores = scores.masked_fill((ahead < -left) | (ahead > (0 if causal else right)), -math.inf)
     out, lse = (
         torch.einsum("hqk,khd->qhd", scores.softmax(-1).nan_to_num(0), v),
@@ -25,9 +29,13 @@ def attention(q, k, v, softmax_scale=None, causal=False, window_size=(-1, -1), s
     return out, lse.masked_fill(lse == -math.inf, math.inf)
 
 
-def batched(q, rows, **options):
+def batched(q, rows, alibi_slopes=None, **options):
     """`rows` holds the (k, v) of each row of `q`."""
-    results = [attention(queries, *row, **options) for queries, row in zip(q, rows, strict=True)]
+    slopes = [None] * len(q) if alibi_slopes is None else alibi_slopes
+    results = [
+        attention(queries, *row, alibi_slopes=own, **options)
+        for queries, row, own in zip(q, rows, slopes, strict=True)
+    ]
     return tuple(torch.stack(parts) for parts in zip(*results, strict=True))
 
 

@@ -70,7 +70,7 @@ def test_a_packed_variant_has_the_options_of_the_dense_function(name, required):
 
 PAGED = dict.fromkeys("kv", torch.ones(2, 4, 2, 32)) | {"block_table": torch.tensor([[0], [1]])}
 BAD = [
-    *((name, {"alibi_slopes": torch.ones(4)}, "alibi_slopes") for name in flash_attn.__all__),
+    *((name, {"alibi_slopes": torch.ones(5)}, "alibi_slopes") for name in flash_attn.__all__),
     (DENSE, {"dropout_p": 0.1}, "dropout_p"),
     (VARLEN, {"dropout_p": 0.1}, "dropout_p"),
     (DENSE, {"window_size": 4}, "window_size"),
