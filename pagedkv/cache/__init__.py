@@ -4,22 +4,30 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from pagedkv.cache.allocator import BlockAllocator
+from pagedkv.cache.retention import ChunkedWindow, Full, Recurrent, Retention, SlidingWindow
 from pagedkv.cache.sharding import RoundRobinTables
-from pagedkv.cache.tables import BlockTableManager, CacheStats, Extension, Lookup
+from pagedkv.cache.tables import NO_BLOCK, BlockTableManager, CacheStats, Changes, Extension, Lookup
 from pagedkv.errors import OutOfBlocksError
 
 if TYPE_CHECKING:
     from pagedkv.cache.storage import KVCache
 
 __all__ = [
+    "NO_BLOCK",
     "BlockAllocator",
     "BlockTableManager",
     "CacheStats",
+    "Changes",
+    "ChunkedWindow",
     "Extension",
+    "Full",
     "KVCache",
     "Lookup",
     "OutOfBlocksError",
+    "Recurrent",
+    "Retention",
     "RoundRobinTables",
+    "SlidingWindow",
 ]
 
 

@@ -81,19 +81,6 @@ class PrefixIndex:
         self.keys: dict[int, bytes] = {}  # of spares too
         self._spares: dict[bytes, set[int]] = {}
 
-    def match(self, prefix: Prefix) -> list[int]:
-        """The longest run of leading blocks that is known, short of the last token.
-
-        The last token is always left to compute, since its logits are not cached.
-        """
-        found = []
-        for index in range((len(prefix.tokens) - 1) // prefix.block_size):
-            block = self.blocks.get(prefix.key(index))
-            if block is None:
-                break
-            found.append(block)
-        return found
-
     def add(self, key: bytes, block: int) -> None:
         self.keys[block] = key
         if self.blocks.setdefault(key, block) != block:

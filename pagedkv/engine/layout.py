@@ -93,7 +93,7 @@ def aligned(num_bytes: int) -> int:
 def _retention(readers: list[KVSpec], max_model_len: int) -> Retention:
     """A rule that keeps what all the readers of some K and V need."""
     widest = max(spec.window or spec.chunk or max_model_len for spec in readers)
-    if widest:  # the tables keep every block
+    if widest >= max_model_len:
         return Full()
     is_chunked = all(spec.chunk == widest for spec in readers)
     return ChunkedWindow(widest) if is_chunked else SlidingWindow(widest)

@@ -107,11 +107,11 @@ class LLMEngine(FromEngineArgs):
         used_bytes = max(0, allocated_bytes() - others_bytes)
         num_blocks = start_runner(runner, loaded, settings, limits, used_bytes)
         self._runner: Runner | None = runner
-        self._has_state = bool(runner.layout.states)
         self._tables = BlockTableManager(
             num_blocks,
             block_size=limits.block_size,
-            prefix_caching=settings.enable_prefix_caching and not runner.layout.states,
+            prefix_caching=settings.enable_prefix_caching,
+            groups=runner.layout.groups,
         )
         self._scheduler = Scheduler(
             self._tables,
@@ -181,8 +181,6 @@ class LLMEngine(FromEngineArgs):
             max_logprobs=self._max_logprobs,
             defaults=self._defaults,
         )
-        if params.n > 1 and self._has_state:
-            raise InvalidArgumentError("n must be 1 for a model with recurrent state")
         checked = self._prompts.read(prompt)
         if len(checked.token_ids) == self.max_model_len:
             if not only_scores(params):

@@ -14,6 +14,8 @@ from pagedkv.engine.options import EngineOptions
 from pagedkv.errors import BackendError
 from pagedkv.scheduler import Step
 
+OWN_BACKENDS = ("triton", "torch")
+
 
 class Source(NamedTuple):
     """Which keys a layer attends to."""
@@ -30,6 +32,12 @@ class AttentionPolicy:
         self.sampled = options.sampled_attention
         kv_dtype = options.kv_dtype(loaded.dtype)
         self.layout = layout = Layout(read_layer_specs(loaded.model), limits, kv_dtype)
+        if layout.states and options.enable_prefix_caching and self.backend not in OWN_BACKENDS:
+            # Other kernels may multiply by the unused slots of a block, where a snapshot was.
+            raise BackendError(
+                f"attention_backend {self.backend!r} needs enable_prefix_caching=False for a model "
+                "with recurrent state"
+            )
         self.sources = {
             layer: Source(layout.places[layout.owner(layer)].group, limits.binding(spec.chunk))
             for layer, spec in layout.attention.items()
@@ -41,6 +49,7 @@ class AttentionPolicy:
         most_shared_blocks = (limits.max_num_seqs - 1) * limits.max_blocks_per_seq
         self.may_share = (
             options.share_prefixes
+            and bool(layout.attention)
             and self.backend == "triton"
             and most_shared_blocks >= self._min_shared_blocks
         )
@@ -87,7 +96,7 @@ def _resolve_backend(options: EngineOptions, device: torch.device) -> str:
         backend = backends.resolve(options.attention_backend, device)
     except BackendError as error:
         raise BackendError(f"attention_backend: {error}") from None
-    if options.sampled_attention is not None and backend not in ("triton", "torch"):
+    if options.sampled_attention is not None and backend not in OWN_BACKENDS:
         raise BackendError(
             f"sampled_attention needs attention_backend 'triton' or 'torch', not {backend!r}"
         )

@@ -7,6 +7,7 @@ import torch
 from pagedkv.cache import host_memory
 from pagedkv.cache.allocator import MAX_NUM_BLOCKS
 from pagedkv.cache.storage import CacheTooLargeError
+from pagedkv.engine.layout import Layout
 from pagedkv.engine.limits import Limits
 from pagedkv.engine.model import LoadedModel
 from pagedkv.engine.options import EngineOptions
@@ -16,6 +17,7 @@ from pagedkv.errors import InvalidArgumentError
 
 MIB = 2**20
 CPU_POOL_TOKENS = 16_384
+CPU_POOL_SNAPSHOTS = 16
 CPU_POOL_BYTES = 4096 * MIB
 CPU_SHARE_OF_FREE_MEMORY = 0.5  # the rest is for steps, which are not measured on a CPU
 GPU_POOL_SEQUENCES = 512  # of full length; a tiny model has no use for a whole card
@@ -58,7 +60,7 @@ def choose_num_blocks(
             )
         return options.kv_cache_memory_bytes // block_bytes
     if device.type != "cuda":
-        return _cpu_num_blocks(limits.block_size, block_bytes)
+        return _cpu_num_blocks(runner.layout)
 
     # A step's memory is needed twice: in the graphs' pool, and outside it for logprobs.
     num_logprobs = count_logprobs(options.max_logprobs, loaded.model.vocab_size)
@@ -77,12 +79,16 @@ def choose_num_blocks(
             "gpu_memory_utilization. Raise that, or lower max_num_seqs, max_num_batched_tokens "
             "or max_logprobs"
         )
-    useful = max(GPU_POOL_SEQUENCES, limits.max_num_seqs) * limits.max_blocks_per_seq
+    per_seq = runner.layout.num_tables * limits.max_blocks_per_seq + runner.layout.snapshot_blocks
+    useful = max(GPU_POOL_SEQUENCES, limits.max_num_seqs) * per_seq
     return min((allowed - needed) // block_bytes, useful)
 
 
-def _cpu_num_blocks(block_size: int, block_bytes: int) -> int:
-    usual = max(1, min(CPU_POOL_TOKENS // block_size, CPU_POOL_BYTES // block_bytes))
+def _cpu_num_blocks(layout: Layout) -> int:
+    block_size, block_bytes, num_tables = layout.block_size, layout.block_bytes, layout.num_tables
+    wanted = CPU_POOL_TOKENS // block_size * num_tables
+    wanted += CPU_POOL_SNAPSHOTS * layout.snapshot_blocks
+    usual = max(num_tables, min(wanted, CPU_POOL_BYTES // block_bytes))
     free = host_memory.free_bytes()
     fitting = int(CPU_SHARE_OF_FREE_MEMORY * free) // block_bytes
     if fitting >= usual:
@@ -91,8 +97,9 @@ def _cpu_num_blocks(block_size: int, block_bytes: int) -> int:
     if fitting == 0:
         raise InvalidArgumentError(f"no memory is left for the KV cache: {cause}")
     warnings.warn(
-        f"the KV cache holds {fitting * block_size:,} tokens, not {usual * block_size:,}, since "
-        f"only {cause}; kv_cache_memory_bytes sets its size",
+        f"the KV cache holds {fitting // num_tables * block_size:,} tokens, not "
+        f"{usual // num_tables * block_size:,}, since only {cause}; "
+        "kv_cache_memory_bytes sets its size",
         RuntimeWarning,
         stacklevel=2,
     )

@@ -21,16 +21,18 @@ _NUM_UPLOADED_FIELDS = 7  # the last fields of `ModelInputs`
 class DeviceRows:
     """All tables lie in one array of cells, so that one scatter applies a step's changes::
 
-    | tokens [rows, max_model_len] | blocks [rows, max blocks] | a cell that padding writes to |
+    | tokens [rows, max_model_len] | blocks [groups, rows, max blocks] | a cell for padding |
     """
 
-    def __init__(self, limits: Limits, device: torch.device, *, use_triton: bool) -> None:
+    def __init__(
+        self, limits: Limits, device: torch.device, *, use_triton: bool, num_groups: int = 1
+    ) -> None:
         num_rows, length = limits.max_num_seqs, limits.max_model_len
         width = limits.max_blocks_per_seq
         self._limits = limits
         self._device = device
         self._first_block_cell = num_rows * length
-        self._spare_cell = num_rows * (length + width)
+        self._spare_cell = num_rows * (length + num_groups * width)
         if self._spare_cell >= 2**31:
             raise InvalidArgumentError(
                 f"max_num_seqs ({num_rows:,}) rows of max_model_len ({length:,}) tokens need "
@@ -38,13 +40,14 @@ class DeviceRows:
             )
         self._cells = self._zeros(self._spare_cell + 1)
         self._tokens = self._cells[: self._first_block_cell].view(num_rows, length)
-        self._blocks = self._cells[self._first_block_cell : -1].view(num_rows, width)
+        self._blocks = self._cells[self._first_block_cell : -1].view(-1, num_rows, width).unbind()
         # Rounded up to 16 bytes, since Triton compiles anew for a pointer that is not aligned.
         self._entries = self._zeros(_NUM_UPLOADED_FIELDS, num_rows // 4 * 4 + 4)
-        self._token_fields = [
-            self._zeros(limits.max_num_batched_tokens, dtype=torch.int64) for _ in range(3)
-        ]
-        self._block_tables = self._zeros(num_rows, width)
+        self._token_ids, self._positions, *self._slots = (
+            self._zeros(limits.max_num_batched_tokens, dtype=torch.int64)
+            for _ in range(2 + num_groups)
+        )
+        self._block_tables = [self._zeros(num_rows, width) for _ in range(num_groups)]
         self._gather: Callable[[Tensor, Tensor, ModelInputs, int], None] = gather_inputs
         if use_triton:
             from pagedkv.engine import rows_kernel
@@ -59,16 +62,17 @@ class DeviceRows:
             self._cells.index_put_((cells,), values)
         self._entries.copy_(self._stage(self._describe(step)), non_blocking=True)
 
-    def gather(self, shape: Shape) -> ModelInputs:
+    def gather(self, shape: Shape, group: int = 0) -> ModelInputs:
         """The inputs of the uploaded step, padded to `shape`. A CUDA graph can capture this."""
-        token_ids, positions, slots = (field[: shape.num_tokens] for field in self._token_fields)
+        fields = self._token_ids, self._positions, self._slots[group]
+        token_ids, positions, slots = (field[: shape.num_tokens] for field in fields)
         rows, seq_lens, _, *other_fields = self._entries[:, : shape.num_entries]
         query_starts = self._entries[2, : shape.num_entries + 1]
-        tables = self._block_tables[: shape.num_entries]
+        tables = self._block_tables[group][: shape.num_entries]
         batch = ModelInputs(
             token_ids, positions, slots, tables, rows, seq_lens, query_starts, *other_fields
         )
-        self._gather(self._tokens, self._blocks, batch, self._limits.block_size)
+        self._gather(self._tokens, self._blocks[group], batch, self._limits.block_size)
         return batch
 
     def append(self, batch: ModelInputs, tokens: Tensor) -> None:
@@ -106,6 +110,10 @@ class DeviceRows:
         for row, column, block in step.new_blocks:
             cells.append(self._first_block_cell + row * width + column)
             values.append(block)
+        for group, row, column, block in step.group_blocks:
+            table = group * self._limits.max_num_seqs + row
+            cells.append(self._first_block_cell + table * width + column)
+            values.append(block)
         parts = [np.array([cells, values], np.int32)]
         for admission in step.admissions:
             cached = admission.num_cached_tokens  # no step will read these tokens
@@ -113,7 +121,8 @@ class DeviceRows:
             parts.append(
                 _run(self._first_block_cell + admission.row * width, admission.block_table)
             )
-        return np.concatenate(parts, axis=1)
+        # Other libraries' kernels may load a block behind a window, so `NO_BLOCK` becomes block 0.
+        return np.concatenate(parts, axis=1).clip(min=0)
 
     def _stage(self, array: np.ndarray) -> Tensor:
         # torch's pool of pinned memory hands a buffer out again only once its copy has ended.

@@ -65,7 +65,9 @@ class Runner:
             self._states: RowStates | None = None
             if layout.states:
                 self._states = RowStates(layout, limits.max_num_seqs, self._device)
-            self._rows = DeviceRows(limits, self._device, use_triton=use_triton)
+            self._rows = DeviceRows(
+                limits, self._device, use_triton=use_triton, num_groups=layout.num_tables
+            )
             self._sampler = Sampler(
                 limits.max_num_seqs, self._model.vocab_size, device=self._device
             )
@@ -107,8 +109,10 @@ class Runner:
             if step.copies:
                 self._cache.copy_blocks(step.copies)
             if self._states is not None:
-                self._states.zero(admission.row for admission in step.admissions)
+                self._states.restore(step, self._cache)
             hidden, logits, tokens = self._run(step)
+            if self._states is not None:
+                self._states.save(step, self._cache)
             return LaunchedStep(
                 step,
                 tokens[: step.num_samples].to("cpu", non_blocking=self._stream is not None),
@@ -150,8 +154,9 @@ class Runner:
 
     def _forward(self, shape: Shape, *, num_samples: int | None = None) -> tuple[Tensor, ...]:
         """From the uploaded step to its hidden states, logits and tokens: all a graph holds."""
-        batch = self._rows.gather(shape)
-        attend = PagedAttend(self._cache, self._states, [batch], shape, self._policy, self._sampler)
+        batches = [self._rows.gather(shape, group) for group in range(self.layout.num_tables)]
+        batch = batches[0]
+        attend = PagedAttend(self._cache, self._states, batches, shape, self._policy, self._sampler)
         hidden = self._model.forward(batch.token_ids, batch.positions, attend)
         if not isinstance(hidden, Tensor) or hidden.shape[:1] != batch.token_ids.shape:
             raise InvalidArgumentError("model.forward must return a tensor [tokens, hidden]")

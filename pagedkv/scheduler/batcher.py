@@ -3,17 +3,19 @@
 import bisect
 from collections.abc import Iterable
 
-from pagedkv.cache import BlockTableManager
+from pagedkv.cache import NO_BLOCK, BlockTableManager
 from pagedkv.cache.prefix import Prefix
 from pagedkv.scheduler.request import Epoch, Sequence
 from pagedkv.scheduler.rows import Rows
 from pagedkv.scheduler.sharing import HeldPrompts, Leaders, next_work
-from pagedkv.scheduler.step import Admission, NewBlock
+from pagedkv.scheduler.step import Admission, GroupBlock, NewBlock, Snapshot
 from pagedkv.scheduler.step_builder import StepBuilder
 from pagedkv.scheduler.waiting import WaitingQueue
 
 HEADROOM = 0.01
 """The share of the pool that admission leaves free, so that a newcomer is not preempted at once."""
+CHUNK_SHARE = 0.25
+"""The most of the pool that one chunk takes, where windows make it grow chunk by chunk."""
 
 
 class Batcher:
@@ -21,15 +23,24 @@ class Batcher:
 
     A sequence gets blocks for all its tokens when it is admitted, and after that one block at a
     time. So chunks never run out of memory, and most decodes never call the block tables.
+
+    With windows, a prompt may need far fewer blocks at any one time than in all. So it gets them a
+    chunk ahead, gives back those behind as its chunks are committed, and admission leaves free what
+    the running prompts are still owed.
     """
 
-    def __init__(self, tables: BlockTableManager, num_rows: int) -> None:
+    def __init__(self, tables: BlockTableManager, num_rows: int, max_chunk: int) -> None:
         self.rows = Rows(num_rows)
         self.running: list[int] = []  # rows, by rank
         self.waiting = WaitingQueue()
         self.num_preemptions = 0
         self._tables = tables
         self._num_table_entries = 0  # of all running sequences
+        self._ahead: int | None = None  # tokens for which a prompt gets blocks at a time
+        if tables.has_windows:
+            num_columns = max(1, int(CHUNK_SHARE * tables.num_blocks) // tables.num_tables)
+            self._ahead = min(max_chunk, num_columns * tables.block_size)
+        self._peaks: dict[Epoch, int] = {}  # of those that lack blocks for some admitted tokens
         self._leaders = Leaders()
         self._held_prompts = HeldPrompts(tables)
         # A sequence that did not fit. Looking a long prompt up is slow, so it is not tried again
@@ -51,7 +62,8 @@ class Batcher:
                 continue
             epoch = self._epoch(row)
             if positions[row] < epoch.num_admitted:
-                behind.append(epoch)
+                if epoch not in self._peaks or self._grow_for_chunk(epoch, builder):
+                    behind.append(epoch)
             elif positions[row] < epoch.num_to_compute and (
                 positions[row] < epoch.num_reserved or self._grow(epoch, builder)
             ):
@@ -63,6 +75,8 @@ class Batcher:
             if builder.has_room_for(priority):
                 builder.add_chunk(epoch)
         self._admit_while_room(builder, more_urgent_than=float("inf"))
+        if self._tables.has_state:
+            self._save_states(builder)
 
     def commit(self, epoch: Epoch, end: int) -> None:
         """Note that the K and V of the first `end` tokens are written."""
@@ -74,6 +88,12 @@ class Batcher:
         if end == epoch.num_admitted:
             self._held_prompts.hold(epoch)
             self._blocked = None
+        if self._tables.has_windows:  # last, since a held prompt needs the window a token earlier
+            num_released = self._tables.release(epoch)
+            epoch.num_held -= num_released
+            self._num_table_entries -= num_released
+            if num_released > self._tables.num_tables:  # more than its next blocks will take
+                self._blocked = None
 
     def remove(self, sequence: Sequence) -> None:
         """Take out a sequence that has finished."""
@@ -93,8 +113,7 @@ class Batcher:
 
     def _grow(self, epoch: Epoch, builder: StepBuilder) -> bool:
         """Add a block, preempting lower ranks if need be. Without one, `epoch` sits a step out."""
-        tables = self._tables
-        while not tables.num_free_blocks:
+        while not self._reserve(epoch, epoch.num_reserved + self._tables.block_size, builder):
             if self._held_prompts.release_one():
                 continue
             victim = self._epoch(self.running[-1])
@@ -103,13 +122,54 @@ class Batcher:
             self._vacate(victim)
             self.waiting.push(victim.sequence)
             self.num_preemptions += 1
-        column = tables.extend(epoch, tables.block_size).first_changed
-        (block,) = tables.block_table(epoch, start=column)
-        epoch.blocks.append(block)
-        self._num_table_entries += 1
-        epoch.num_reserved += tables.block_size
-        builder.new_blocks.append(NewBlock(epoch.row, column, block))
         return True
+
+    def _grow_for_chunk(self, epoch: Epoch, builder: StepBuilder) -> bool:
+        """Take free blocks for the next chunk, and say whether there is room for a token.
+
+        It preempts only with no chunk in flight, whose commit would give blocks back.
+        """
+        position = self.rows.num_scheduled[epoch.row]
+        if epoch.num_committed == epoch.num_reserved and not self._grow(epoch, builder):
+            return False
+        self._reserve(epoch, self._reach(epoch, position), builder)
+        if epoch.num_reserved >= epoch.num_admitted:
+            del self._peaks[epoch]
+        return position < epoch.num_reserved
+
+    def _reach(self, epoch: Epoch, position: int) -> int:
+        """The block boundary up to which `epoch` gets blocks now, for a chunk from `position`."""
+        tables, size = self._tables, self._tables.block_size
+        end = min(epoch.num_admitted, position + (self._ahead or epoch.num_admitted))
+        num_held = -(-tables.length(epoch) // size)
+        num_affordable = num_held + tables.num_free_blocks // tables.num_tables
+        return size * max(num_held, min(-(-end // size), num_affordable))
+
+    def _reserve(self, epoch: Epoch, length: int, builder: StepBuilder) -> bool:
+        """Extend a running sequence from one block boundary to another, if the blocks are free."""
+        changes = self._tables.reserve(epoch, length)
+        if changes is None:
+            return False
+        epoch.num_reserved = length
+        for group, blocks in enumerate(changes.blocks):
+            table = epoch.blocks[group]
+            for block in blocks:
+                if group:
+                    builder.group_blocks.append(GroupBlock(group, epoch.row, len(table), block))
+                else:
+                    builder.new_blocks.append(NewBlock(epoch.row, len(table), block))
+                table.append(block)
+            epoch.num_held += len(blocks)
+            self._num_table_entries += len(blocks)
+        return True
+
+    def _save_states(self, builder: StepBuilder) -> None:
+        """Take a snapshot after each chunk that was cut for one, if the pool has room."""
+        for epoch, end in builder.chunk_ends():
+            if epoch.snapshot_lengths[:1] == [end]:
+                del epoch.snapshot_lengths[0]
+                if blocks := self._tables.reserve_snapshot(epoch, end):
+                    builder.saves.append(Snapshot(epoch.row, tuple(blocks)))
 
     def _admit_while_room(self, builder: StepBuilder, more_urgent_than: float) -> None:
         """Admit in order of rank. Nobody passes a sequence that does not fit, or it could starve.
@@ -133,7 +193,7 @@ class Batcher:
         """Admit `sequence`, or set it aside behind a leader. False if it does not fit."""
         tables, request = self._tables, sequence.request
         if sequence.may_reuse and not sequence.output and request in self._held_prompts:
-            if not self._fits(1):  # for its last token: a new block, or a copy of a shared one
+            if not self._fits(tables.num_tables):  # for its last token: new blocks, or copies
                 return False
             epoch = self._new_epoch(sequence)
             tables.fork(request, epoch)
@@ -142,9 +202,11 @@ class Batcher:
 
         prefix = sequence.prefix()
         shareable = prefix if tables.prefix_caching else None
-        num_needed = -(-sequence.length // tables.block_size)
+        # A lone sequence has nobody to wait for, and makes do with chunks of a block.
+        ahead = self._ahead if self.running else 1
+        num_needed = tables.peak_blocks(sequence.length, ahead=ahead)
         if sequence.may_reuse:
-            lookup = tables.lookup(prefix)
+            lookup = tables.lookup(prefix, ahead=ahead)
             num_needed = lookup.num_blocks_needed
             if self._follows(sequence, shareable, lookup.num_cached_tokens):
                 return True
@@ -162,25 +224,26 @@ class Batcher:
 
     def _fits(self, num_blocks: int) -> bool:
         headroom = int(HEADROOM * self._tables.num_blocks) if self.running else 0
-        return num_blocks + headroom <= self._tables.num_free_blocks
+        num_owed = sum(max(0, peak - epoch.num_held) for epoch, peak in self._peaks.items())
+        return num_blocks + headroom + num_owed <= self._tables.num_free_blocks
 
     def _new_epoch(self, sequence: Sequence) -> Epoch:
-        size = self._tables.block_size
         return Epoch(
             sequence,
             row=self.rows.free.pop(),
             num_admitted=sequence.length,
             num_to_compute=max(sequence.length, sequence.request.max_length - 1),
-            num_reserved=-(-sequence.length // size) * size,
         )
 
     def _admit(self, epoch: Epoch, prefix: Prefix | None, builder: StepBuilder) -> None:
         """Start `epoch`, which has its cached tokens in the block tables and nothing more."""
         tables, sequence = self._tables, epoch.sequence
         num_cached = epoch.num_committed = tables.length(epoch)
-        builder.copies += tables.extend(epoch, epoch.num_reserved - num_cached).copies
-        epoch.blocks = tables.block_table(epoch)
-        self._num_table_entries += len(epoch.blocks)
+        self._give_first_blocks(epoch, builder)
+        if tables.has_state and prefix is not None:
+            epoch.snapshot_lengths = [n for n in tables.snapshot_lengths(prefix) if n > num_cached]
+            if num_cached:
+                builder.loads.append(Snapshot(epoch.row, tuple(tables.snapshot_to_load(epoch))))
         self.rows.occupy(epoch)
         bisect.insort(self.running, epoch.row, key=self._rank)
         self._leaders.lead(epoch, prefix)
@@ -194,9 +257,27 @@ class Batcher:
                 token_ids=memoryview(sequence.all_tokens()).toreadonly(),
                 num_prompt_tokens=len(sequence.request.prompt),
                 num_cached_tokens=num_cached,
-                block_table=tuple(epoch.blocks),
+                block_table=tuple(epoch.blocks[0]),
             )
         )
+
+    def _give_first_blocks(self, epoch: Epoch, builder: StepBuilder) -> None:
+        tables = self._tables
+        epoch.num_reserved = self._reach(epoch, epoch.num_committed)
+        changes = tables.reserve(epoch, epoch.num_reserved)
+        assert changes is not None
+        builder.copies += changes.copies
+        epoch.blocks = [tables.block_table(epoch, group=g) for g in range(tables.num_tables)]
+        epoch.num_held = sum(len(blocks) - blocks.count(NO_BLOCK) for blocks in epoch.blocks)
+        self._num_table_entries += epoch.num_held
+        builder.group_blocks += (
+            GroupBlock(group, epoch.row, column, block)
+            for group in range(1, tables.num_tables)
+            for column, block in enumerate(epoch.blocks[group])
+            if block != NO_BLOCK
+        )
+        if epoch.num_reserved < epoch.num_admitted:
+            self._peaks[epoch] = tables.peak_blocks(epoch.num_admitted, ahead=self._ahead)
 
     def _note_started(self, sequence: Sequence) -> None:
         request = sequence.request
@@ -208,7 +289,8 @@ class Batcher:
         del self.running[bisect.bisect_left(self.running, epoch.sequence.rank, key=self._rank)]
         self.rows.vacate(epoch)
         self._tables.free(epoch)
-        self._num_table_entries -= len(epoch.blocks)
+        self._num_table_entries -= epoch.num_held
+        self._peaks.pop(epoch, None)
         self._requeue(self._leaders.retire(epoch))
         self._blocked = None
 

@@ -25,6 +25,8 @@ class Request:
     prefix: Prefix
     """The salted prompt, which is hashed once however often it is looked up."""
     reuse_prefix: bool
+    forks: bool
+    """Whether later samples fork the prompt. A recurrent state cannot give its last token back."""
     id: Hashable = None
     unfinished: dict[int, Sequence] = field(default_factory=dict)
     """By sample."""
@@ -103,9 +105,13 @@ class Epoch:
     """The tokens it came in with. They are computed in chunks, and later ones one at a time."""
     num_to_compute: int
     """Where scheduling stops. The last token of an output needs no K and V."""
-    num_reserved: int
-    """The slots in its blocks."""
+    num_reserved: int = 0
+    """The positions that its block tables cover."""
     num_committed: int = 0
     """As the block tables know it: while decoding it advances a block at a time."""
-    blocks: list[int] = field(default_factory=list)
-    """Only ever appended to, so a step can read it at any later time."""
+    blocks: list[list[int]] = field(default_factory=list)
+    """By group. Only ever appended to, so a step can read it at any later time."""
+    num_held: int = 0
+    """How many of `blocks` it has not released."""
+    snapshot_lengths: list[int] = field(default_factory=list)
+    """Where its chunks have yet to end, so that its recurrent state can be saved. Rising."""

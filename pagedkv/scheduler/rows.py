@@ -53,5 +53,10 @@ class Rows:
         """How many of the tokens it came in with are not scheduled yet."""
         return epoch.num_admitted - self.num_scheduled[epoch.row]
 
+    def num_ready(self, epoch: Epoch) -> int:
+        """How many of those its next chunk may take."""
+        end = min(epoch.num_admitted, epoch.num_reserved, *epoch.snapshot_lengths)
+        return end - self.num_scheduled[epoch.row]
+
     def is_fully_scheduled(self, epoch: Epoch) -> bool:
         return self.num_scheduled[epoch.row] == epoch.num_to_compute

@@ -221,7 +221,8 @@ class Scheduler:
 
     def _new_batcher(self) -> Batcher:
         # With no more rows than tokens, every running sequence can decode in every step.
-        return Batcher(self.tables, min(self.max_num_seqs, self.max_num_batched_tokens))
+        budget = self.max_num_batched_tokens
+        return Batcher(self.tables, min(self.max_num_seqs, budget), budget)
 
     def _new_request(
         self,
@@ -250,11 +251,14 @@ class Scheduler:
             priority=as_integer("priority", priority, low=None),
             prefix=Prefix(prompt, self.tables.block_size, [root_key(salt)]),
             reuse_prefix=reuse_prefix,
+            forks=n > 1 and not self.tables.has_state,
         )
 
     def _max_length(self, num_prompt_tokens: int, *, wants_output: bool) -> int:
         """How long a sequence can get. Raises if the prompt is too long."""
-        num_slots = self.tables.num_blocks * self.tables.block_size
+        num_slots = self.tables.max_length
+        if num_slots is None:
+            num_slots = self.max_model_len
         if not num_prompt_tokens:
             raise InvalidArgumentError("token_ids: the prompt is empty")
         if num_prompt_tokens + wants_output > self.max_model_len:

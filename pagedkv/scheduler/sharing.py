@@ -13,7 +13,7 @@ Work = bytes | Request
 def next_work(sequence: Sequence, prefix: Prefix | None, num_done: int) -> list[Work]:
     """What `sequence` computes after its first `num_done` tokens that others could use."""
     work: list[Work] = []
-    if sequence.request.n > 1 and not sequence.output:
+    if sequence.request.forks and not sequence.output:
         work.append(sequence.request)
     if prefix is not None:
         column = num_done // prefix.block_size
@@ -113,9 +113,12 @@ class HeldPrompts:
     def hold(self, epoch: Epoch) -> None:
         """Keep the prompt that `epoch` has computed, if some sample has yet to start."""
         request = epoch.sequence.request
-        if request.unstarted and request not in self._requests:
+        if epoch.sequence.output and self._tables.has_windows:
+            return  # it was preempted, and its windows may have left the prompt's end behind
+        if request.forks and request.unstarted and request not in self._requests:
             self._tables.fork(epoch, request)
             self._tables.truncate(request, len(request.prompt) - 1)
+            self._tables.release(request)
             self._requests[request] = None
 
     def release(self, request: Request) -> None:

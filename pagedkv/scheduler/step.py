@@ -8,6 +8,8 @@ from functools import cached_property
 from itertools import accumulate, chain, repeat
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+from pagedkv.cache.checks import as_integer
+
 if TYPE_CHECKING:
     from pagedkv.scheduler.request import Epoch
 
@@ -33,7 +35,10 @@ class Admission(NamedTuple):
     num_cached_tokens: int
     """The leading tokens whose K and V are in the cache already."""
     block_table: tuple[int, ...]
-    """Covers all of `token_ids`. Later entries arrive in `Step.new_blocks`."""
+    """Of the first group. Later entries arrive in `Step.new_blocks`.
+
+    It covers all of `token_ids`, unless a group has a window: then at least the first chunk.
+    """
 
 
 class NewBlock(NamedTuple):
@@ -42,6 +47,22 @@ class NewBlock(NamedTuple):
     row: int
     column: int
     block: int
+
+
+class GroupBlock(NamedTuple):
+    """An entry of a table other than the first: `tables[group][row][column] = block`."""
+
+    group: int
+    row: int
+    column: int
+    block: int
+
+
+class Snapshot(NamedTuple):
+    """The recurrent state of `row`, and the blocks that hold a copy of it."""
+
+    row: int
+    blocks: tuple[int, ...]
 
 
 class Update(NamedTuple):
@@ -121,6 +142,12 @@ class Step:
     _epochs: tuple[Epoch, ...] = field(repr=False)
     _sampling_earlier: tuple[tuple[Epoch, ...], ...] = field(repr=False)
     """The sampling entries of each step that was in flight when this one was scheduled."""
+    group_blocks: tuple[GroupBlock, ...] = ()
+    """The new entries of the other groups' tables, those of admitted rows included."""
+    loads: tuple[Snapshot, ...] = ()
+    """States to restore before the forward pass. Any other admitted row starts from zeros."""
+    saves: tuple[Snapshot, ...] = ()
+    """States to save after the forward pass."""
 
     @cached_property
     def request_ids(self) -> tuple[Hashable, ...]:
@@ -140,11 +167,8 @@ class Step:
 
     @cached_property
     def block_tables(self) -> tuple[tuple[int, ...], ...]:
-        """Per entry: the blocks that hold those keys. Not padded."""
-        return tuple(
-            tuple(epoch.blocks[: -(-length // self.block_size)])
-            for epoch, length in zip(self._epochs, self.seq_lens, strict=True)
-        )
+        """Per entry: the blocks that hold those keys in the first group. Not padded."""
+        return self.group_tables(0)
 
     @cached_property
     def query_starts(self) -> tuple[int, ...]:
@@ -175,13 +199,28 @@ class Step:
 
     @cached_property
     def slots(self) -> tuple[int, ...]:
-        """Per token: where its K and V go."""
-        size = self.block_size
+        """Per token: where its K and V go in the first group."""
+        return self.group_slots(0)
+
+    def group_tables(self, group: int) -> tuple[tuple[int, ...], ...]:
+        """`block_tables` for any group. An entry behind a window may be anything."""
+        group = self._checked(group)
         return tuple(
-            epoch.blocks[position // size] * size + position % size
+            tuple(epoch.blocks[group][: -(-length // self.block_size)])
+            for epoch, length in zip(self._epochs, self.seq_lens, strict=True)
+        )
+
+    def group_slots(self, group: int) -> tuple[int, ...]:
+        """`slots` for any group."""
+        size, group = self.block_size, self._checked(group)
+        return tuple(
+            epoch.blocks[group][position // size] * size + position % size
             for epoch, span in zip(self._epochs, self._spans, strict=True)
             for position in span
         )
+
+    def _checked(self, group: int) -> int:
+        return as_integer("group", group, high=len(self._epochs[0].blocks) - 1)
 
     @cached_property
     def _spans(self) -> tuple[range, ...]:

@@ -5,7 +5,7 @@ from typing import cast
 
 from pagedkv.scheduler.request import Epoch
 from pagedkv.scheduler.rows import Rows
-from pagedkv.scheduler.step import Admission, NewBlock, Step
+from pagedkv.scheduler.step import Admission, GroupBlock, NewBlock, Snapshot, Step
 
 
 class StepBuilder:
@@ -14,6 +14,9 @@ class StepBuilder:
     def __init__(self, rows: Rows, max_num_tokens: int) -> None:
         self.admissions: list[Admission] = []
         self.new_blocks: list[NewBlock] = []
+        self.group_blocks: list[GroupBlock] = []
+        self.loads: list[Snapshot] = []
+        self.saves: list[Snapshot] = []
         self.copies: list[tuple[int, int]] = []
         self._max_num_tokens = max_num_tokens
         self._rows = rows
@@ -52,6 +55,12 @@ class StepBuilder:
         else:
             self._grant(epoch, self.num_tokens_left)
 
+    def chunk_ends(self) -> list[tuple[Epoch, int]]:
+        """Share out what is left of the budget, and say where each chunk then ends."""
+        self._top_up()
+        starts = self._rows.num_scheduled
+        return [(epoch, starts[epoch.row] + count) for epoch, count in self._chunks.items()]
+
     def finish(
         self, block_size: int, num_shared_blocks: int, in_flight: Iterable[Step]
     ) -> Step | None:
@@ -88,11 +97,14 @@ class StepBuilder:
             num_shared_blocks=num_shared_blocks,
             _epochs=tuple(map(epochs.__getitem__, self._entries)),
             _sampling_earlier=tuple(step._epochs[: step.num_samples] for step in in_flight),
+            group_blocks=tuple(self.group_blocks),
+            loads=tuple(self.loads),
+            saves=tuple(self.saves),
         )
 
     def _grant(self, epoch: Epoch, limit: int) -> None:
         granted = self._chunks.get(epoch, 0)
-        count = min(limit, self._rows.num_behind(epoch) - granted)
+        count = min(limit, self._rows.num_ready(epoch) - granted)
         self._chunks[epoch] = granted + count
         self._num_chunk_tokens += count
 

@@ -3,10 +3,13 @@
 import pytest
 import torch
 
-from pagedkv import LLM, SampledAttention
+from pagedkv import LLM, SampledAttention, SamplingParams
+from pagedkv.attention import backends
+from pagedkv.attention.tiles import prefixes as tiles
+from pagedkv.engine import limits
 from pagedkv.engine.graphs import Buckets
 from pagedkv.engine.model import KVSpec, StateSpec
-from pagedkv.errors import InvalidArgumentError
+from pagedkv.errors import BackendError, InvalidArgumentError
 from tests.engine.layered import STATE, Layered, generate_and_check, text
 
 FULL, WINDOW, CHUNK = KVSpec(2, 1, 16), KVSpec(2, 1, 16, window=6), KVSpec(2, 1, 16, chunk=8)
@@ -34,6 +37,99 @@ def test_chunked_prompts_and_decodes(name, padded):
     if padded:  # as for CUDA graphs
         llm.llm_engine._runner._buckets = Buckets(llm.llm_engine._limits)
     generate_and_check(llm, model, PROMPTS)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_hits_and_samples(name):
+    model = Layered(*MODELS[name])
+    llm = LLM(model, num_blocks=300, async_scheduling=True, **SMALL)
+    generate_and_check(llm, model, [text(21)], n=3)
+    assert llm.llm_engine._tables.stats().num_cached_blocks
+    outputs = generate_and_check(llm, model, [text(21), text(21) + text(9, 2)], n=2)
+    assert [output.num_cached_tokens for output in outputs] == [20, 20]
+
+
+@pytest.mark.parametrize("prefix_caching", [False, True])
+@pytest.mark.parametrize("name", MODELS)
+def test_preemption(name, prefix_caching):
+    model = Layered(*MODELS[name])
+    tables = LLM(model, num_blocks=1, **SMALL).llm_engine._tables
+    llm = LLM(
+        model,
+        num_blocks=tables.peak_blocks(24, ahead=1) + 2 * tables.num_tables,
+        enable_prefix_caching=prefix_caching,
+        async_scheduling=True,
+        **SMALL,
+    )
+    generate_and_check(llm, model, [text(3, seed) for seed in range(3)], max_tokens=20, n=2)
+    assert llm.llm_engine.stats().num_preemptions or name == "state alone"  # it never grows
+
+
+def run_on_triton(monkeypatch, device, specs, prompts, **options):
+    """Sharing prefixes pays from one block up, so steps with and without it both run."""
+    monkeypatch.setattr(tiles, "MIN_GAIN_BYTES", 0)
+    monkeypatch.setattr(tiles, "CASCADE_COST", 1)
+    monkeypatch.setattr(tiles, "MEMBER_COST", 0)
+    monkeypatch.setattr(tiles, "pass_cost", lambda shape: 1.25)
+    model = Layered(*specs, per_head=["sinks"], device=device)
+    llm = LLM(model, attention_backend="triton", num_blocks=60, **SMALL | options)
+    generate_and_check(llm, model, prompts, max_tokens=3, n=2)
+    return llm
+
+
+@pytest.mark.slow
+def test_the_triton_kernels_serve_every_kind(monkeypatch, device):
+    specs = [STATE, KVSpec(2, 1, 16, window=20), LATENT, KVSpec(2, 1, 16, chunk=32), FULL]
+    prompts = [text(37), text(15, 1)]
+    options = {"block_size": 16, "max_num_seqs": 3, "max_num_batched_tokens": 24}
+    llm = run_on_triton(monkeypatch, device, specs, prompts, **options)
+    plans = llm.llm_engine._runner._policy._plans.values()
+    assert {plan.share_prefixes for plan in plans if plan._shape.head_dim == 48} == {False, True}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", MODELS)
+def test_every_kind_in_cuda_graphs(monkeypatch, device, name):
+    llm = run_on_triton(monkeypatch, device, MODELS[name], PROMPTS * 2)
+    assert llm.llm_engine._runner._graphs is not None
+
+
+def test_a_snapshot_is_no_key_to_another_librarys_kernels(monkeypatch):
+    monkeypatch.setattr(backends, "resolve", lambda name, device: name)
+    with pytest.raises(BackendError, match="enable_prefix_caching=False"):
+        LLM(Layered(STATE, FULL), attention_backend="flashinfer")
+
+
+def test_large_states_get_fewer_rows(monkeypatch):
+    monkeypatch.setattr(limits, "CPU_BYTES_FOR_STATES", 5 * STATE.nbytes)
+    for options, num_rows in [({}, 2), ({"max_num_seqs": 7}, 7)]:
+        assert LLM(Layered(STATE, STATE), **options).llm_engine._limits.max_num_seqs == num_rows
+    with pytest.raises(InvalidArgumentError, match="recurrent state of max_num_seqs=7"):
+        LLM(Layered(StateSpec(((2**40,),), torch.float32), FULL), max_num_seqs=7)
+
+
+def test_a_mistral_with_a_window_of_16_runs_in_a_pool_of_128_tokens(tmp_path):
+    import transformers
+
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "vocab_size": 31}
+    config = transformers.MistralConfig(
+        **sizes, num_attention_heads=2, num_key_value_heads=1, sliding_window=16
+    )
+    config.initializer_range = 0.3
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        model = transformers.MistralForCausalLM(config).eval()
+    model.save_pretrained(tmp_path)
+    llm = LLM(tmp_path, device="cpu", block_size=16, num_blocks=8, max_model_len=512)
+    prompts = [text(300), text(10, 1), text(140, 2)]
+    params = SamplingParams(max_tokens=130, ignore_eos=True, logprobs=0, seed=0)
+    for prompt, output in zip(prompts, llm.generate(prompts, params, use_tqdm=False), strict=True):
+        (ours,) = output.outputs
+        tokens = torch.tensor([*prompt, *ours.token_ids])
+        logprobs = model(tokens[None]).logits[0, -131:-1].log_softmax(-1)
+        assert len(ours.token_ids) == 130
+        expected = logprobs.gather(1, tokens[-130:, None]).sum().item()
+        assert ours.cumulative_logprob == pytest.approx(expected, abs=1e-2)
 
 
 @pytest.mark.parametrize("option", ["sinks", "alibi_slopes"])

@@ -11,17 +11,24 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from pagedkv.cache import BlockTableManager, Full, Recurrent, SlidingWindow
 from pagedkv.errors import InvalidArgumentError
+from tests.cache.kinds import MIXES
 from tests.scheduler.fake_runner import Loop
 
 seeds = st.integers(0, 2**16)
 
 
-def random_loop(rng):
+def random_loop(rng, groups=None):
     """Small enough for chunking, waves and preemption to be common."""
     block_size = rng.choice([1, 2, 3, 4])
+    num_blocks = rng.choice([12, 20, 40]) // block_size
+    if groups:  # from the least in which the longest prompt runs
+        least = BlockTableManager(1, block_size, groups=groups).peak_blocks(12, ahead=1)
+        num_blocks = least + rng.choice([0, 1, 3, least, 4 * least])
     return Loop(
-        num_blocks=rng.choice([12, 20, 40]) // block_size,
+        num_blocks=num_blocks,
+        groups=groups,
         block_size=block_size,
         prefix_caching=rng.random() < 0.75,
         max_num_seqs=rng.choice([1, 2, 4, 6]),
@@ -47,10 +54,11 @@ def random_request(rng):
 
 class SchedulerMachine(RuleBasedStateMachine):
     loop = None
+    mixes = (None,)
 
     @initialize(seed=seeds)
     def create(self, seed):
-        self.loop = random_loop(random.Random(seed))
+        self.loop = random_loop(random.Random(seed), self.mixes[seed % len(self.mixes)])
 
     @rule(seed=seeds, request_id=st.integers(0, 7))
     def add(self, seed, request_id):
@@ -99,6 +107,7 @@ class SchedulerMachine(RuleBasedStateMachine):
     @invariant()
     def agrees_with_the_user(self):
         self.loop.tables.check()
+        self.loop.check_steps_in_flight()
         jobs, stats = self.loop.jobs, self.loop.scheduler.stats()
         for request_id, job in jobs.items():
             assert (request_id in self.loop.scheduler) == (None in job.reasons)
@@ -112,6 +121,32 @@ class SchedulerMachine(RuleBasedStateMachine):
 
 TestScheduler = SchedulerMachine.TestCase
 TestScheduler.settings = settings(max_examples=100, stateful_step_count=40)
+
+
+class GroupsMachine(SchedulerMachine):
+    mixes = MIXES
+
+
+TestGroups = GroupsMachine.TestCase
+TestGroups.settings = settings(max_examples=60, stateful_step_count=40)
+
+
+@pytest.mark.parametrize("num_seeds", [12, pytest.param(200, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("groups", MIXES, ids=str)
+def test_groups_give_the_right_outputs_under_pressure(groups, num_seeds):
+    num_preemptions = num_cached = 0
+    for seed in range(num_seeds):
+        rng = random.Random(seed)
+        loop = random_loop(rng, groups)
+        for request_id in range(8):
+            prompt, options = random_request(rng)
+            loop.add(request_id, prompt, **options)
+            if rng.random() < 0.5 and loop.launch():
+                loop.land()
+        loop.drain(depth=1 + seed % 3)
+        num_preemptions += loop.scheduler.stats().num_preemptions
+        num_cached += loop.scheduler.stats().num_cached_tokens
+    assert min(num_preemptions, num_cached) > 0, "the runs no longer reach the hard paths"
 
 
 def test_overlapped_and_synchronous_runs_give_the_same_outputs():
@@ -161,9 +196,13 @@ def interrupted(function, line_number):
     return False
 
 
-def test_recover_repairs_an_interrupt_wherever_it_lands():
-    for line_number in itertools.count(step=11):
-        loop = Loop(num_blocks=5, block_size=2, max_num_batched_tokens=6)
+@pytest.mark.parametrize(
+    ("groups", "num_blocks", "stride"),
+    [(None, 5, 11), ([Full(), SlidingWindow(2), Recurrent()], 10, 53)],
+)
+def test_recover_repairs_an_interrupt_wherever_it_lands(groups, num_blocks, stride):
+    for line_number in itertools.count(step=stride):
+        loop = Loop(num_blocks=num_blocks, block_size=2, max_num_batched_tokens=6, groups=groups)
 
         def work(loop=loop):
             loop.launch()

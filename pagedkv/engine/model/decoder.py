@@ -11,6 +11,7 @@ from pagedkv.engine.layers import Linear, Norm, Rope
 from pagedkv.engine.model.config import DecoderConfig
 from pagedkv.engine.model.protocols import Attend
 from pagedkv.engine.model.settings import Settings
+from pagedkv.engine.model.specs import KVSpec
 
 
 class LayerWeights(NamedTuple):
@@ -45,7 +46,10 @@ class Decoder:
         self.max_model_len = config.rotary.num_positions
         self.weights = weights
         self.generation_config = generation_config
-        self._windows = config.windows
+        self.layer_specs = [
+            KVSpec(config.num_heads, config.num_kv_heads, config.head_dim, window=window)
+            for window in config.windows
+        ]
         frequencies = config.rotary.frequencies.to(weights.embedding.device)
         self._rotary = config.rotary._replace(frequencies=frequencies)
 
@@ -58,7 +62,7 @@ class Decoder:
             qkv, residual = layers.norm_linear(update, residual, layer.attention_norm, layer.qkv)
             q, k, v = self._split_heads(qkv)
             rope = Rope(cos, sin, layer.q_norm, layer.k_norm)
-            attended = attend(index, q, k, v, rope=rope, window=self._windows[index])
+            attended = attend(index, q, k, v, rope=rope, window=self.layer_specs[index].window)
             update = layers.linear_parts(attended.flatten(1), layer.output)
 
             activations, residual = layers.norm_linear(
