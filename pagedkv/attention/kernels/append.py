@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from pagedkv.attention.kernels.views import View, load_heads, locate, store_heads
+from pagedkv.attention.kernels.write import copy_heads
 from pagedkv.gpu.pdl import release_successor, wait_for_predecessor
 
 SEARCH_CHUNK = tl.constexpr(256)
@@ -74,7 +75,7 @@ def append_kernel(
         k = _load_rotated(keys[0], k_heads, valid, turn, K_DIM, HALF, INTERLEAVED)
         stored = heads < tl.where(fits, NUM_KV_HEADS, 0)
         if V_DIM > 0:
-            _copy(values, (row, token, heads), (block, offset, heads), stored, V_DIM)
+            copy_heads(values, (row, token, heads), (block, offset, heads), stored, V_DIM)
         store_heads(keys[1], locate(keys[1], block, offset, heads), stored, k, K_DIM)
         if (tile == 0) & (token == tl.maximum(num_new - 1, 0)):
             tl.store(new_lens + row, tl.where(fits | (num_new == 0), seq_len + num_new, 0))
@@ -127,8 +128,8 @@ def fill_pages_kernel(
         for part in tl.static_range(PAGE_SIZE // TOKENS):
             offsets = part * TOKENS + tl.arange(0, TOKENS)
             tokens = start + column * PAGE_SIZE + offsets
-            _copy(keys, (0, tokens, head), (page, offsets, head), tokens < end, K_DIM)
-            _copy(values, (0, tokens, head), (page, offsets, head), tokens < end, V_DIM)
+            copy_heads(keys, (0, tokens, head), (page, offsets, head), tokens < end, K_DIM)
+            copy_heads(values, (0, tokens, head), (page, offsets, head), tokens < end, V_DIM)
 
 
 @triton.jit
@@ -137,17 +138,6 @@ def _load_start(
 ) -> tl.tensor:
     starts = tl.load(key_starts + rows, mask=rows <= batch_size, other=0)
     return tl.minimum(tl.maximum(starts, 0), num_keys).to(tl.int32)
-
-
-@triton.jit
-def _copy(
-    views: tl.tuple, source: tl.tuple, target: tl.tuple, valid: tl.tensor, HEAD_DIM: tl.constexpr
-) -> None:
-    """`source` and `target` are each (outer, token, head)."""
-    SIZE: tl.constexpr = triton.next_power_of_2(HEAD_DIM)
-    heads = locate(views[0], source[0], source[1], source[2])
-    data = load_heads(views[0], heads, valid, 0, SIZE, HEAD_DIM)
-    store_heads(views[1], locate(views[1], target[0], target[1], target[2]), valid, data, HEAD_DIM)
 
 
 @triton.jit

@@ -18,8 +18,9 @@ import triton
 import triton.language as tl
 from triton.language.extra import cuda
 
+from pagedkv.attention.kernels.merge import add_part, finish, no_parts
 from pagedkv.attention.kernels.results import store_result
-from pagedkv.attention.kernels.softmax import LOG2_E, LOWEST, MINUS_INF, normalise
+from pagedkv.attention.kernels.softmax import LOG2_E, MINUS_INF, State
 from pagedkv.attention.kernels.views import Results
 from pagedkv.gpu.pdl import release_successor, wait_for_predecessor
 
@@ -178,20 +179,16 @@ def _merge(
     """Every rank adds the same numbers in the same order, and so gets the same bits."""
     pairs, dims = first + tl.arange(0, S.pairs), tl.arange(0, S.dims)[None, :]
     valid = pairs < num_pairs
-    acc = tl.zeros([S.pairs, S.dims], tl.float32)
-    largest, total = tl.full([S.pairs], LOWEST, tl.float32), tl.zeros([S.pairs], tl.float32)
+    state = no_parts(S.pairs, S.dims)
     for sender in tl.static_range(S.num_ranks):
         slot = _slot(own_inbox, side + sender, S)
         sent = valid & _is_remote(sender, rank, S)
         out = tl.load(slot.out + pairs[:, None] * S.dims + dims, sent[:, None], other=own_tile[0])
         lse = tl.load(slot.lse + pairs, sent, other=own_tile[1]) * LOG2_E
-        new_largest = tl.maximum(largest, lse)
-        weight, decay = tl.exp2(lse - new_largest), tl.exp2(largest - new_largest)
-        acc = acc * decay[:, None] + weight[:, None] * out
-        largest, total = new_largest, total * decay + weight
-    factor, lse = normalise(largest, tl.where(failed, float("nan"), total))
+        state = add_part(state, out, lse)
+    result = finish(State(state.acc, state.largest, tl.where(failed, float("nan"), state.total)))
     where = (0, pairs // S.num_heads, pairs % S.num_heads)
-    store_result(results, where, valid, (acc * factor[:, None], lse), S)
+    store_result(results, where, valid, result, S)
 
 
 if triton.knobs.runtime.interpret:

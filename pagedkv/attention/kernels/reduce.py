@@ -3,9 +3,10 @@
 import triton
 import triton.language as tl
 
+from pagedkv.attention.kernels.merge import add_parts, finish
 from pagedkv.attention.kernels.results import add_sink
 from pagedkv.attention.kernels.schedule import NONE, Merge, load_merge
-from pagedkv.attention.kernels.softmax import LN_2, LOG2_E, LOWEST, MINUS_INF, normalise
+from pagedkv.attention.kernels.softmax import LN_2, LOG2_E, LOWEST, MINUS_INF, State
 from pagedkv.attention.kernels.views import Partials, Results, View, locate
 from pagedkv.gpu.pdl import release_successor, wait_for_predecessor
 
@@ -131,8 +132,8 @@ def _merge(
     """
     elements, stride, valid = values
     first_lse, lse_stride, to_base_2 = weights
-    acc = tl.zeros(elements.shape, tl.float32)
-    largest, total = tl.full([], LOWEST, tl.float32), tl.zeros([], tl.float32)
+    zero = tl.zeros([], tl.float32)
+    state = State(tl.zeros(elements.shape, tl.float32), tl.full([], LOWEST, tl.float32), zero)
     for first in range(0, num_parts, PARTS):
         parts = first + tl.arange(0, PARTS)
         present = parts < num_parts
@@ -141,9 +142,5 @@ def _merge(
         mask = present[:, None] & valid[None, :]
         part = tl.load(elements[None, :] + parts[:, None] * stride, mask=mask, other=0.0)
         part = tl.where(lse[:, None] == MINUS_INF, 0.0, part.to(tl.float32))
-        new_largest = tl.maximum(largest, tl.max(lse))
-        weight, decay = tl.exp2(lse - new_largest), tl.exp2(largest - new_largest)
-        acc = acc * decay + tl.sum(weight[:, None] * part, 0)
-        largest, total = new_largest, total * decay + tl.sum(weight)
-    factor, merged_lse = normalise(largest, total)
-    return acc * factor, merged_lse
+        state = add_parts(state, part, lse)
+    return finish(state)

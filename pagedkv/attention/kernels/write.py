@@ -35,28 +35,31 @@ def write_kernel(
     slot = tl.load(slots + token)
     block, offset = slot // block_size, slot % block_size
     if (slot >= 0) & (block < num_blocks):
-        _copy(keys, token, block, offset, heads, heads < NUM_HEADS, K_DIM)
+        source, target, valid = (0, token, heads), (block, offset, heads), heads < NUM_HEADS
+        copy_heads(keys, source, target, valid, K_DIM, SCALED=True)
         if V_DIM > 0:
-            _copy(values, token, block, offset, heads, heads < NUM_HEADS, V_DIM)
+            copy_heads(values, source, target, valid, V_DIM, SCALED=True)
 
 
 @triton.jit
-def _copy(
-    job: tl.tuple,
-    token: tl.tensor,
-    block: tl.tensor,
-    offset: tl.tensor,
-    heads: tl.tensor,
+def copy_heads(
+    views: tl.tuple,
+    source: tl.tuple,
+    target: tl.tuple,
     valid: tl.tensor,
     HEAD_DIM: tl.constexpr,
+    SCALED: tl.constexpr = False,
 ) -> None:
-    new, cache, scale = job[0], job[1], job[2]
+    """`views` is (new, cache), and a scale if SCALED. Both places are (outer, token, head)."""
+    new, cache = views[0], views[1]
     SIZE: tl.constexpr = triton.next_power_of_2(HEAD_DIM)
-    data = load_heads(new, locate(new, 0, token, heads), valid, 0, SIZE, HEAD_DIM)
-    if scale[1] is not None:
-        data = tl.div_rn(data.to(tl.float32), tl.load(scale[1]).to(tl.float32))
-    if scale[0] is not None:
-        data = tl.div_rn(data.to(tl.float32), scale[0])
+    data = load_heads(new, locate(new, source[0], source[1], source[2]), valid, 0, SIZE, HEAD_DIM)
+    if SCALED:
+        scale = views[2]
+        if scale[1] is not None:
+            data = tl.div_rn(data.to(tl.float32), tl.load(scale[1]).to(tl.float32))
+        if scale[0] is not None:
+            data = tl.div_rn(data.to(tl.float32), scale[0])
     if cache.data.dtype.element_ty.is_fp8():
         data = tl.minimum(tl.maximum(data.to(tl.float32), -FP8_MAX), FP8_MAX)
-    store_heads(cache, locate(cache, block, offset, heads), valid, data, HEAD_DIM)
+    store_heads(cache, locate(cache, target[0], target[1], target[2]), valid, data, HEAD_DIM)

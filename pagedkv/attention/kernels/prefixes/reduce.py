@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from pagedkv.attention.kernels.merge import add_parts, finish, no_parts
 from pagedkv.attention.kernels.reduce import boundary_team, reduce_row
 from pagedkv.attention.kernels.results import store_result
 from pagedkv.attention.kernels.schedule import NONE, RECORD_SIZE, load_merge
-from pagedkv.attention.kernels.softmax import LOWEST, MINUS_INF, State, normalise
+from pagedkv.attention.kernels.softmax import MINUS_INF, State
 from pagedkv.attention.kernels.views import Partials, Results
 from pagedkv.gpu.pdl import release_successor, wait_for_predecessor
 
@@ -52,17 +53,11 @@ def reduce_cascaded_kernel(
     merge = load_merge(merges, tl.minimum(program // per_boundary, num_boundaries))
 
     if parts.num_shared != NONE:
-        state = State(
-            tl.zeros([HEADS, L.v_tile], tl.float32),
-            tl.full([HEADS], LOWEST, tl.float32),
-            tl.zeros([HEADS], tl.float32),
-        )
-        state = _add_parts(state, shared, parts.first_shared, parts.num_shared, heads, L, PARTS)
+        state = no_parts(HEADS, L.v_tile)
+        state = _add_slots(state, shared, parts.first_shared, parts.num_shared, heads, L, PARTS)
         wait_for_predecessor(PDL)
-        state = _add_parts(state, own, parts.first_own, parts.num_own, heads, L, PARTS)
-        factor, lse = normalise(state.largest, state.total)
-        result = state.acc * factor[:, None], lse
-        store_result(results, (0, row, heads), heads < L.num_heads, result, L)
+        state = _add_slots(state, own, parts.first_own, parts.num_own, heads, L, PARTS)
+        store_result(results, (0, row, heads), heads < L.num_heads, finish(state), L)
     if (merge.num_parts != NONE) | (program == 0):  # the others make room for the next kernel
         wait_for_predecessor(PDL)
         team = boundary_team(merge, program % per_boundary, per_boundary)
@@ -81,7 +76,7 @@ def _load_row_parts(records: tl.tensor, row: tl.tensor, valid: tl.tensor) -> Row
 
 
 @triton.jit
-def _add_parts(
+def _add_slots(
     state: State,
     partials: Partials,
     first_slot: tl.tensor,
@@ -90,8 +85,6 @@ def _add_parts(
     L: tl.constexpr,
     PARTS: tl.constexpr,
 ) -> State:
-    """An online softmax in which each part is a key, and its log-sum-exp the score."""
-    acc, largest, total = state
     for first in range(0, num_parts, PARTS):
         parts = first + tl.arange(0, PARTS)[:, None]
         present = (parts < num_parts) & (heads < L.num_heads)[None, :]  # [parts, heads]
@@ -99,8 +92,5 @@ def _add_parts(
         elements = partials.out + index[:, :, None] * L.v_tile + tl.arange(0, L.v_tile)
         outs = tl.load(elements, mask=present[:, :, None], other=0.0)
         lse = tl.load(partials.lse + index, mask=present, other=MINUS_INF)
-        new_largest = tl.maximum(largest, tl.max(lse, 0))
-        weights, decay = tl.exp2(lse - new_largest[None, :]), tl.exp2(largest - new_largest)
-        acc = acc * decay[:, None] + tl.sum(weights[:, :, None] * outs, 0)
-        largest, total = new_largest, total * decay + tl.sum(weights, 0)
-    return State(acc, largest, total)
+        state = add_parts(state, outs, lse)
+    return state
