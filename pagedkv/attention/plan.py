@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from pagedkv.attention import backends, checks, dispatch
-from pagedkv.attention.backends import triton_backend
-from pagedkv.attention.call import Call, Schedule, Workspace
-from pagedkv.attention.tiles import prefixes as cascade_tiles
+from pagedkv.attention.backends import triton_planning
+from pagedkv.attention.call import Call, Workspace
 from pagedkv.attention.tiles.rules import HeadShape
 from pagedkv.errors import InvalidArgumentError
 from pagedkv.gpu.prepared import BufferOwner
@@ -54,25 +53,21 @@ class DecodePlan(BufferOwner):
         self.window = checks.optional_integer("window", window)
         self.device = _resolve_device(device)
         self._shape = _head_shape(num_heads, num_kv_heads, head_dim, v_head_dim, dtype, kv_dtype)
-        self._cascade_costs = (
-            cascade_tiles.pass_cost(self._shape),
-            cascade_tiles.min_gain(self._shape),
-        )
         self._batch_size: int | None = None
         self._identity = object()  # outlives the plan in a prepared call, which its id would not
-        self._schedules: list[Schedule] = []  # by rising batch size; only Triton splits
+        self._planner: triton_planning.Planner | None = None
         self._workspace: Workspace | None = None
         self._seq_lens: Tensor | None = None  # where there is no schedule to read them from
         if backends.runs_on("triton", self.device):
-            from pagedkv.attention.launch import split_kv
-
-            max_keys = min(self.max_seq_len, self.window or self.max_seq_len)
-            searched = cascade_tiles.max_searched(self._shape, self.max_batch_size, max_keys)
-            self._schedules = split_kv.prepare_plan(
-                self._shape, self.max_batch_size, self.max_seq_len, self.device,
-                searched if share_prefixes else 0,
-                hopper=triton_backend.decodes_on_hopper(self.device, self._shape.head_dim),
-            )  # fmt: skip
+            self._planner = triton_planning.Planner(
+                self._shape,
+                self.device,
+                max_batch_size=self.max_batch_size,
+                max_seq_len=self.max_seq_len,
+                block_size=self.block_size,
+                window=self.window,
+                share_prefixes=share_prefixes,
+            )
 
     def update(self, block_tables: Tensor | None, seq_lens: Tensor) -> None:
         """Schedule a batch: on the device, in place, and with no sync, so it can be captured."""
@@ -82,25 +77,14 @@ class DecodePlan(BufferOwner):
                 f"seq_lens has {seq_lens.shape[0]} rows, but the plan's max_batch_size is "
                 f"{self.max_batch_size}"
             )
-        self._batch_size = batch_size = seq_lens.shape[0]
-        if not self._schedules:
-            self._seq_lens = None if dispatch.is_traced(seq_lens) else seq_lens.clone()
-        for max_batch_size, workspace, row_cost, min_keys in self._schedules:
-            if batch_size > max_batch_size:
-                continue
-            seq_lens, traced = checks.unit_stride(seq_lens), dispatch.is_traced(seq_lens)
-            settings = self.window, row_cost, min_keys
-            if workspace.cascades and block_tables is not None:
-                self._workspace = workspace
-                (_schedule_cascades_op if traced else _schedule_cascades)(
-                    workspace.buffers, checks.unit_stride(block_tables), seq_lens, self.block_size,
-                    *settings, *self._cascade_costs,
-                )  # fmt: skip
-            else:
-                items, merges, partial_out, partial_lse, _ = workspace
-                self._workspace = Workspace(items, merges, partial_out, partial_lse)
-                (_schedule_op if traced else _schedule)(items, merges, seq_lens, *settings)
+        self._batch_size, traced = seq_lens.shape[0], dispatch.is_traced(seq_lens)
+        if self._planner is None:
+            self._seq_lens = None if traced else seq_lens.clone()
             return
+        if block_tables is not None and self.share_prefixes:
+            block_tables = checks.unit_stride(block_tables)
+        seq_lens = checks.unit_stride(seq_lens)
+        self._workspace = self._planner.update(block_tables, seq_lens, traced=traced)
 
     @property
     def _state(self) -> Hashable:
@@ -119,9 +103,7 @@ class DecodePlan(BufferOwner):
         """Each row's length at the last update. This syncs."""
         if self._workspace is None:
             return {} if self._seq_lens is None else dict(enumerate(self._seq_lens.tolist()))
-        from pagedkv.attention.launch import split_kv
-
-        return split_kv.scheduled_lengths(self._workspace)
+        return triton_planning.scheduled_lengths(self._workspace)
 
     def _workspace_for(self, call: Call) -> Workspace | None:
         """The workspace, if `call` is one that the plan was made and updated for."""
@@ -173,36 +155,3 @@ def _resolve_device(device: Any) -> torch.device:
         return torch.empty(0, device=device).device
     except (AssertionError, RuntimeError, TypeError) as error:
         raise InvalidArgumentError(f"device {device!r} cannot be used: {error}") from None
-
-
-def _schedule(
-    items: Tensor,
-    merges: Tensor,
-    seq_lens: Tensor,
-    window: int | None,
-    row_cost: int,
-    min_keys: int,
-) -> None:
-    from pagedkv.attention.launch import split_kv
-
-    split_kv.balance(items, merges, seq_lens, None, window, row_cost, min_keys)
-
-
-def _schedule_cascades(
-    workspace: list[Tensor], block_tables: Tensor, seq_lens: Tensor, block_size: int,
-    window: int | None, row_cost: int, min_keys: int, pass_cost: float, min_gain: int,
-) -> None:  # fmt: skip
-    from pagedkv.attention.launch import prefixes
-
-    prefixes.schedule(
-        Workspace.of(workspace), block_tables, seq_lens, block_size, window, row_cost, min_keys,
-        pass_cost, min_gain,
-    )  # fmt: skip
-
-
-_schedule_cascades_op = torch.library.custom_op(
-    "pagedkv::_schedule_cascades", _schedule_cascades, mutates_args=("workspace",)
-)
-_schedule_op = torch.library.custom_op(
-    "pagedkv::_schedule", _schedule, mutates_args=("items", "merges")
-)

@@ -22,7 +22,7 @@ def test_validation_finds_a_stale_plan(device, has_schedules):
     batch = make_batch(device, [400, 3, 0, 9])
     plan = make_plan(batch)
     if not has_schedules:
-        plan._schedules.clear()  # as on a machine without Triton
+        plan._planner = None  # as on a machine without Triton
     plan.update(batch.block_tables, batch.seq_lens)
     options = {"plan": plan, "validate": True, "backend": "torch", "return_lse": True}
     assert_close(paged_decode(*batch.decode, **options), batch.expected())
@@ -34,7 +34,9 @@ def test_validation_finds_a_stale_plan(device, has_schedules):
 def test_the_workspace_does_not_grow_with_length(device):
     pytest.importorskip("triton")
     batch = make_batch(device, [1])
-    short, long = (make_plan(batch, max_seq_len=length)._schedules for length in (2**10, 2**30))
+    short, long = (
+        make_plan(batch, max_seq_len=length)._planner.schedules for length in (2**10, 2**30)
+    )
     short, long = ([x.shape for x in each[-1].workspace.buffers] for each in (short, long))
     assert short == long
 
