@@ -19,6 +19,16 @@ def portable(inputs: Inputs) -> Attend:
     return as_portable(as_portable(bind)(inputs))
 
 
+def with_sinks(inputs: Inputs) -> Attend:
+    """The sinks are too low to change the result, which can so be checked like the others."""
+    sinks = inputs.q.new_full((inputs.case.num_heads,), -30.0)
+    if inputs.case.query_lens:
+        return calls.prefill(inputs, sinks=sinks)
+    plan = make_plan(inputs)
+    plan.update(inputs.block_tables, inputs.seq_lens)
+    return calls.decode_with(inputs, plan=plan, sinks=sinks)
+
+
 def update_plan(inputs: Inputs, **plan_options: Any) -> Attend:
     plan = make_plan(inputs, **plan_options)
     return lambda k, v: plan.update(inputs.block_tables, inputs.seq_lens)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import torch
 
-from bench.kernels import dropin, ours, peers
+from bench.kernels import drawn, dropin, ours, peers
 from bench.kernels.contestant import Contestant
 from pagedkv.tuning import calls
 from pagedkv.tuning.cases import Case
@@ -111,6 +111,8 @@ SDPA_DECODE = replace(
 )
 
 DECODERS = [PLANNED, UNPLANNED, PLAN, *FA3_DECODE, *FLASHINFER_DECODE, SDPA_DECODE]
+PAGED_DECODERS = [PLANNED, *FA3_DECODE, *FLASHINFER_DECODE]
+WITH_SINKS = Contestant("with sinks", "variant", ours.with_sinks)
 MLA_DECODERS = [
     PLANNED,
     UNPLANNED,
@@ -167,6 +169,8 @@ DROP_IN_PREFILLERS = [
 SUITES = {
     "decode": Suite(DECODE, DECODERS, "memory"),
     "beside": Suite(BESIDE, DECODERS, "memory"),
+    "drawn/tuning": Suite(drawn.decodes(seed=0), PAGED_DECODERS, "memory"),
+    "drawn/held-out": Suite(drawn.decodes(seed=1), PAGED_DECODERS, "memory"),
     "mla": Suite(MLA, MLA_DECODERS, "memory"),
     "prefill/128": Suite(
         [replace(case, block_size=128) for case in PREFILL],
@@ -189,6 +193,8 @@ SUITES = {
     ),
     "shared": Suite(SHARED, SHARING_DECODERS, "memory"),
     "fp8": Suite(FP8, FP8_DECODERS, "memory"),
+    "sinks/decode": Suite(DROP_IN_CASES, [PLANNED, WITH_SINKS], "memory"),
+    "sinks/prefill": Suite(PREFILL, [PAGED_PREFILL, WITH_SINKS], "arithmetic"),
     "dropin/decode": Suite(DROP_IN_CASES, DROP_IN_DECODERS, "memory"),
     "dropin/append": Suite(DROP_IN_CASES[:3], DROP_IN_APPENDERS, "memory"),
     "dropin/varlen": Suite(WHOLE_PROMPTS[1:3], DROP_IN_PREFILLERS, "arithmetic"),
