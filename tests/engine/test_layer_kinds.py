@@ -8,7 +8,13 @@ from pagedkv.attention import backends
 from pagedkv.attention.tiles import prefixes as tiles
 from pagedkv.engine import limits
 from pagedkv.engine.graphs import Buckets
+from pagedkv.engine.inputs import Shape
+from pagedkv.engine.keys import own_chunks
+from pagedkv.engine.layout import Layout
+from pagedkv.engine.limits import Limits
 from pagedkv.engine.model import KVSpec, StateSpec
+from pagedkv.engine.rows import DeviceRows
+from pagedkv.engine.states import RowStates
 from pagedkv.errors import BackendError, InvalidArgumentError
 from tests.engine.layered import STATE, Layered, generate_and_check, text
 
@@ -29,6 +35,15 @@ SMALL = {"block_size": 4, "max_num_seqs": 4, "max_num_batched_tokens": 14, "max_
 PROMPTS = [text(21), text(1), text(16, 1), text(21) + text(9, 2), text(7, 3)]
 
 
+def poisoned(llm):
+    """Old bytes of a snapshot can read as NaN, so no slot that was not written may count."""
+    with torch.inference_mode():
+        for caches in llm.llm_engine._runner._cache.layers.values():
+            for cache in caches:
+                cache.fill_(torch.nan)
+    return llm
+
+
 @pytest.mark.parametrize("padded", [False, True])
 @pytest.mark.parametrize("name", MODELS)
 def test_chunked_prompts_and_decodes(name, padded):
@@ -42,7 +57,7 @@ def test_chunked_prompts_and_decodes(name, padded):
 @pytest.mark.parametrize("name", MODELS)
 def test_hits_and_samples(name):
     model = Layered(*MODELS[name])
-    llm = LLM(model, num_blocks=300, async_scheduling=True, **SMALL)
+    llm = poisoned(LLM(model, num_blocks=300, async_scheduling=True, **SMALL))
     generate_and_check(llm, model, [text(21)], n=3)
     assert llm.llm_engine._tables.stats().num_cached_blocks
     outputs = generate_and_check(llm, model, [text(21), text(21) + text(9, 2)], n=2)
@@ -72,7 +87,7 @@ def run_on_triton(monkeypatch, device, specs, prompts, **options):
     monkeypatch.setattr(tiles, "MEMBER_COST", 0)
     monkeypatch.setattr(tiles, "pass_cost", lambda shape: 1.25)
     model = Layered(*specs, per_head=["sinks"], device=device)
-    llm = LLM(model, attention_backend="triton", num_blocks=60, **SMALL | options)
+    llm = poisoned(LLM(model, attention_backend="triton", num_blocks=60, **SMALL | options))
     generate_and_check(llm, model, prompts, max_tokens=3, n=2)
     return llm
 
@@ -145,6 +160,30 @@ def test_decodes_apart_from_prompts():
     model = Layered(*MODELS["everything"])
     llm = LLM(model, sampled_attention=SampledAttention("prop", 8, 64), **SMALL)
     generate_and_check(llm, model, PROMPTS)
+
+
+@pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("method", ["prop", "flash"])
+def test_sampled_attention_reads_nothing_behind_a_window(device, backend, method):
+    model = Layered(WINDOW, CHUNK, STATE, device=device)
+    sampled = SampledAttention(method, 16, 2)
+    llm = LLM(model, num_blocks=99, attention_backend=backend, sampled_attention=sampled, **SMALL)
+    params = SamplingParams(max_tokens=2, logprobs=0)
+    llm.generate([text(21)], params, use_tqdm=False)
+    with torch.inference_mode():  # a hit has block 0 in place of those behind its windows
+        llm.llm_engine._runner._cache.data[0].fill_(255)
+    (output,) = llm.generate([text(21)], params, use_tqdm=False)
+    assert output.num_cached_tokens == 20
+    assert output.outputs[0].cumulative_logprob > -100
+
+
+def test_what_a_graph_captures_reads_no_value_on_the_host():
+    """Tensors on the meta device have no values, so a sync would raise."""
+    sizes, meta = Limits(4, 64, 4, 14), torch.device("meta")
+    shape = Shape(14, 4, is_decode=False)
+    batch = DeviceRows(sizes, meta, use_triton=False, num_groups=2).gather(shape, 1)
+    assert own_chunks(batch, shape, 8, 4).block_tables.shape == (9, 2)
+    assert RowStates(Layout([STATE], sizes, torch.float32), 4, meta).indices(batch).shape == (4,)
 
 
 def test_a_latent_is_cached_alone():
