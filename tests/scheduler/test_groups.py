@@ -38,6 +38,7 @@ def test_admission_leaves_a_running_prompt_the_blocks_that_it_has_yet_to_take():
     loop = Loop(num_blocks=80, groups=[Full(), SlidingWindow(5)], max_num_batched_tokens=16)
     for name in range(3):
         loop.add(name, [name] * 160, max_tokens=1)
+    assert len(loop.launch().admissions) == 1  # it holds 8 blocks, and will hold 45
     loop.drain(depth=2)
     assert loop.scheduler.stats().num_preemptions == 0
     assert len(loop.steps) <= 3 * 160 // 16 + 3
