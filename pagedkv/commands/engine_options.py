@@ -14,6 +14,8 @@ _OPTIONS: dict[str, tuple[type, str]] = {
     "device": (str, "cpu, cuda or cuda:N (default: a GPU if there is one)"),
     "dtype": (str, "auto, float32, float16 or bfloat16"),
     "load_format": (str, "auto, or dummy for random weights"),
+    "model_impl": (str, "auto, native for our own decoder, or transformers for its code"),
+    "trust_remote_code": (bool, "run model code that comes with the checkpoint"),
     "block_size": (int, "tokens in a block of the cache"),
     "num_blocks": (int, "size of the cache in blocks"),
     "kv_cache_memory_bytes": (int, "size of the cache in bytes"),

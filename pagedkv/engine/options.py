@@ -15,7 +15,7 @@ from pagedkv.errors import InvalidArgumentError
 KV_CACHE_DTYPES = ("auto", "fp8", "fp8_e4m3")
 GENERATION_CONFIGS = (None, "auto", "vllm")
 LOAD_FORMATS = ("auto", "safetensors", "dummy")
-MODEL_IMPLS = ("auto", "native", "vllm")  # vLLM's name for native is "vllm"
+MODEL_IMPLS = ("auto", "native", "transformers", "vllm")  # vLLM's name for native is "vllm"
 
 _CHOICES: keywords.Harmless = {
     "kv_cache_dtype": KV_CACHE_DTYPES,

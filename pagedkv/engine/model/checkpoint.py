@@ -77,6 +77,10 @@ class Checkpoint:
             return [SENTENCEPIECE, *filter(self.has, names)]
         return list(BPE_FILES) if self.has(BPE_VOCABULARY) else []
 
+    def fetch_code(self) -> None:
+        if self.commit:
+            self._download_or_use_cache(["*.py"], self.commit)
+
     def named_templates(self) -> list[str]:
         folder = self.folder / TEMPLATE_FOLDER
         try:

@@ -97,12 +97,12 @@ def read_config(given: Settings) -> DecoderConfig:
         output_bias=attention_bias,
         mlp_bias=kind == "llama" and config.flag("mlp_bias"),
         tied_embeddings=config.flag("tie_word_embeddings"),
-        dtype=_stored_dtype(config),
+        dtype=stored_dtype(config),
         eos_token_ids=config.token_ids("eos_token_id"),
     )
 
 
-def _stored_dtype(config: Settings) -> torch.dtype:
+def stored_dtype(config: Settings) -> torch.dtype:
     key = "torch_dtype" if config.get("dtype") is None else "dtype"
     name = str(config.get(key, "auto")).removeprefix("torch.")
     if name not in (*DTYPE_NAMES, "auto"):
@@ -110,34 +110,60 @@ def _stored_dtype(config: Settings) -> torch.dtype:
     return DTYPE_NAMES.get(name, torch.bfloat16)
 
 
+def has_decoder(config: Settings) -> bool:
+    """Whether the config names one of our architectures."""
+    ours = ARCHITECTURES.get(str(config.get("model_type")))
+    # The first Llama checkpoints spell their class LLaMAForCausalLM.
+    names = [name.lower() for name in class_names(config)]
+    return ours is not None and (not names or ours.class_name.lower() in names)
+
+
+def class_names(config: Settings) -> list[str]:
+    classes = config.get("architectures", [])
+    if not isinstance(classes, list):
+        raise config.wrong("architectures", "a list")
+    return [str(name) for name in classes]
+
+
+def with_text_part(config: Settings) -> tuple[Settings, Settings]:
+    """A multimodal config may hold a key in either place."""
+    return config, config.section("text_config")
+
+
+def refuse_quantised(config: Settings) -> None:
+    for each in with_text_part(config):
+        if each.get("quantization_config"):
+            raise CheckpointError(
+                f"{each.source} has a quantization_config, but quantised weights are not supported"
+            )
+
+
+def refuse_other_weights(config: Settings) -> None:
+    """Whichever code runs the model, its weights are floats in the usual files."""
+    refuse_quantised(config)
+    if config.get("transformers_weights", WEIGHTS) not in (WEIGHTS, WEIGHTS_INDEX):
+        raise config.wrong("transformers_weights", f"{WEIGHTS} or {WEIGHTS_INDEX}")
+
+
 def _refuse_unsupported(config: Settings) -> None:
     """Keys with which transformers would run another model than ours."""
-    if config.get("quantization_config"):
-        raise CheckpointError(
-            f"{config.source} has a quantization_config, but quantised weights are not supported"
-        )
+    refuse_other_weights(config)
     if config.get("per_layer_config"):
         raise config.wrong("per_layer_config", "empty")
     if not config.flag("is_causal", True):
         raise config.wrong("is_causal", "true")
     if config.get("hidden_act", "silu") not in ("silu", "swish"):
         raise config.wrong("hidden_act", "silu")
-    if config.get("transformers_weights", WEIGHTS) not in (WEIGHTS, WEIGHTS_INDEX):
-        raise config.wrong("transformers_weights", f"{WEIGHTS} or {WEIGHTS_INDEX}")
 
 
 def _model_type(config: Settings) -> str:
-    kind, classes = str(config.get("model_type")), config.get("architectures", [])
-    if not isinstance(classes, list):
-        raise config.wrong("architectures", "a list")
-    # The first Llama checkpoints spell their class LLaMAForCausalLM.
-    names = [str(name).lower() for name in classes]
-    if kind in ARCHITECTURES and (not names or ARCHITECTURES[kind].class_name.lower() in names):
+    kind, classes = str(config.get("model_type")), class_names(config)
+    if has_decoder(config):
         return kind
     supported = ", ".join(architecture.class_name for architecture in ARCHITECTURES.values())
     raise CheckpointError(
-        f"the architecture {classes[0] if classes else kind} (model_type {kind}) is not supported; "
-        f"the supported ones are {supported}"
+        f"the architecture {classes[0] if classes else kind} (model_type {kind}) has no native "
+        f"decoder; there is one for {supported}"
     )
 
 

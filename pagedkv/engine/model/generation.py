@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-from pagedkv.engine.model.decoder import Decoder
 from pagedkv.engine.model.loading import LoadedModel
+from pagedkv.engine.model.settings import Settings
 
 _NUMBERS = {
     "temperature": (lambda value: 0 <= value < math.inf, "a number from 0 up"),
@@ -21,8 +21,8 @@ def read_sampling_defaults(loaded: LoadedModel) -> dict[str, Any]:
 
     The toy and a user's own model set none. A bad value raises `CheckpointError`.
     """
-    settings = loaded.model.generation_config if isinstance(loaded.model, Decoder) else None
-    if settings is None:
+    settings = getattr(loaded.model, "generation_config", None)
+    if not isinstance(settings, Settings):
         return {}
     defaults: dict[str, Any] = {}
     for key, (is_valid, expected) in _NUMBERS.items():

@@ -1,6 +1,7 @@
 """Turn whatever a user passes as `model` into a model, a tokenizer and the ids that end a text."""
 
 import os
+import sys
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -9,12 +10,20 @@ import torch
 from pagedkv.engine.checks import is_integer
 from pagedkv.engine.model import toy
 from pagedkv.engine.model.checkpoint import GENERATION_CONFIG, Checkpoint
-from pagedkv.engine.model.config import DTYPE_NAMES, DTYPES, DecoderConfig, read_config
+from pagedkv.engine.model.config import (
+    DTYPE_NAMES,
+    DTYPES,
+    has_decoder,
+    read_config,
+    stored_dtype,
+    with_text_part,
+)
 from pagedkv.engine.model.decoder import Decoder
 from pagedkv.engine.model.protocols import Model
+from pagedkv.engine.model.settings import Settings
 from pagedkv.engine.model.tokenizer import read_tokenizer, resolve_tokenizer
 from pagedkv.engine.model.weights import random_weights, read_weights
-from pagedkv.engine.options import LOAD_FORMATS, resolve_device
+from pagedkv.engine.options import LOAD_FORMATS, MODEL_IMPLS, resolve_device
 from pagedkv.errors import InvalidArgumentError
 
 MODEL_SIZES = ("num_layers", "num_heads", "num_kv_heads", "head_dim", "vocab_size", "max_model_len")
@@ -43,17 +52,30 @@ def load_model(
     trust_remote_code: bool = False,
     enforce_eager: bool = False,
 ) -> LoadedModel:
-    """Load a hub name, a folder or "toy", or check a user's own `Model`. See docs/models.md.
+    """Load a hub name, a folder or "toy", or check a user's model object. See docs/models.md.
 
     With `load_format="dummy"` only the config is needed, and the weights are drawn from `seed`.
     """
     if load_format not in LOAD_FORMATS:
         raise InvalidArgumentError(f"load_format must be in {LOAD_FORMATS}, not {load_format!r}")
+    if model_impl not in MODEL_IMPLS:
+        raise InvalidArgumentError(f"model_impl must be in {MODEL_IMPLS}, not {model_impl!r}")
     if not isinstance(revision, str | None):
         raise InvalidArgumentError(f"revision must be text, not {revision!r}")
     asked_dtype = _parse_dtype(dtype)
     if tokenizer is not None:
         tokenizer = resolve_tokenizer(tokenizer)
+    if _is_from_transformers(model):
+        if model_impl not in ("auto", "transformers"):
+            raise InvalidArgumentError(
+                f"model_impl is {model_impl!r}, which needs a checkpoint and not a model object"
+            )
+        return _adopt_from_transformers(model, tokenizer, device, asked_dtype, enforce_eager)
+    is_named = isinstance(model, str | os.PathLike)
+    if model_impl == "transformers" and (not is_named or model == toy.NAME):
+        raise InvalidArgumentError(
+            "model_impl is 'transformers', which needs a checkpoint or one of its model objects"
+        )
     if not isinstance(model, str | os.PathLike):
         return _adopt(model, tokenizer, device, asked_dtype)
     device = resolve_device(device)
@@ -61,12 +83,17 @@ def load_model(
         return _load_toy(tokenizer, device, asked_dtype)
     checkpoint = Checkpoint(os.fspath(model), revision)
     dummy_seed = seed if load_format == "dummy" else None
-    return _load_checkpoint(checkpoint, tokenizer, device, asked_dtype, dummy_seed)
+    common = (checkpoint, tokenizer, device, asked_dtype, dummy_seed)
+    if model_impl == "transformers" or (
+        model_impl == "auto" and not has_decoder(checkpoint.config())
+    ):
+        return _load_with_transformers(*common, trust_remote_code, enforce_eager)
+    return _load_checkpoint(*common)
 
 
 def _load_toy(tokenizer: Any, device: torch.device, dtype: torch.dtype | None) -> LoadedModel:
     config = read_config(toy.CONFIG)
-    dtype = dtype or _default_dtype(config, device)
+    dtype = dtype or _default_dtype(config.dtype, device)
     generator = torch.Generator("cpu").manual_seed(toy.SEED)  # the same model on every device
     decoder = Decoder(config, random_weights(config, device, dtype, generator))
     if tokenizer is None:
@@ -86,7 +113,7 @@ def _load_checkpoint(
     eos_token_ids = config.eos_token_ids + generation_config.token_ids("eos_token_id")
     if tokenizer is None:
         tokenizer = read_tokenizer(checkpoint)
-    dtype = dtype or _default_dtype(config, device)
+    dtype = dtype or _default_dtype(config.dtype, device)
     if dummy_seed is None:
         weights = read_weights(config, device, dtype, checkpoint.weight_files())
     else:
@@ -96,11 +123,86 @@ def _load_checkpoint(
     return _bundle(decoder, tokenizer, eos_token_ids, device, dtype)
 
 
+def _load_with_transformers(
+    checkpoint: Checkpoint,
+    tokenizer: Any,
+    device: torch.device,
+    dtype: torch.dtype | None,
+    dummy_seed: int | None,
+    trust_remote_code: bool,
+    enforce_eager: bool,
+) -> LoadedModel:
+    from pagedkv.engine.model.from_transformers import Pretrained, adapt
+
+    given = checkpoint.config()
+    pretrained = Pretrained(checkpoint, given, trust_remote_code)
+    generation_config = checkpoint.optional_settings(GENERATION_CONFIG)
+    eos_token_ids = _eos_token_ids(pretrained.config, generation_config)
+    if tokenizer is None:
+        tokenizer = read_tokenizer(checkpoint)
+    top, text = with_text_part(given)
+    names_dtype = top.get("dtype") or top.get("torch_dtype")
+    dtype = dtype or _default_dtype(stored_dtype(top if names_dtype else text), device)
+    if dummy_seed is None:
+        original = pretrained.read(device, dtype)
+    else:
+        original = pretrained.random(device, dtype, dummy_seed)
+    model = adapt(original, generation_config, device, dtype, enforce_eager=enforce_eager)
+    return _bundle(model, tokenizer, eos_token_ids, device, dtype)
+
+
+def _is_from_transformers(model: Any) -> bool:
+    """A subclass that follows the `Model` protocol is a user's own model."""
+    library = sys.modules.get("transformers.modeling_utils")  # without it there is no such object
+    is_instance = library is not None and isinstance(model, library.PreTrainedModel)
+    return is_instance and not hasattr(model, "compute_logits")
+
+
+def _adopt_from_transformers(
+    original: Any,
+    tokenizer: Any,
+    device: str | torch.device | None,
+    dtype: torch.dtype | None,
+    enforce_eager: bool,
+) -> LoadedModel:
+    from pagedkv.engine.model.from_transformers import adapt, inspect_object
+
+    config, generation_config, origin = inspect_object(original)
+    device, dtype = _place_of(original, device, dtype)
+    eos_token_ids = _eos_token_ids(config, generation_config)
+    if tokenizer is None and origin is not None:
+        tokenizer = read_tokenizer(origin)
+    model = adapt(original, generation_config, device, dtype, enforce_eager=enforce_eager)
+    return _bundle(model, tokenizer, eos_token_ids, device, dtype)
+
+
+def _eos_token_ids(config: Settings, generation_config: Settings) -> list[int]:
+    sources = (*with_text_part(config), generation_config)
+    return [token for source in sources for token in source.token_ids("eos_token_id")]
+
+
 def _adopt(
     model: Any, tokenizer: Any, device: str | torch.device | None, dtype: torch.dtype | None
 ) -> LoadedModel:
-    """Check a user's object. It is never moved or converted: the engine goes where it is."""
+    from pagedkv.engine.model.check import check_model
+
     _check_protocol(model)
+    device, dtype = _place_of(model, device, dtype)
+    if tokenizer is None and getattr(model, "tokenizer", None) is not None:
+        tokenizer = resolve_tokenizer(model.tokenizer)
+    eos_token_ids = getattr(model, "eos_token_ids", ())
+    if not isinstance(eos_token_ids, Collection) or not all(map(is_integer, eos_token_ids)):
+        raise InvalidArgumentError(
+            f"model.eos_token_ids must be a list of token ids, not {eos_token_ids!r}"
+        )
+    check_model(model, device, dtype)
+    return _bundle(model, tokenizer, eos_token_ids, device, dtype)
+
+
+def _place_of(
+    model: Any, device: str | torch.device | None, dtype: torch.dtype | None
+) -> tuple[torch.device, torch.dtype]:
+    """A user's object is never moved or converted: the engine goes where it is."""
     parameters = model.parameters() if isinstance(model, torch.nn.Module) else []
     sample = next((tensor for tensor in parameters if tensor.is_floating_point()), None)
     own_device = getattr(model, "device", getattr(sample, "device", None))
@@ -110,14 +212,7 @@ def _adopt(
         raise InvalidArgumentError(f"device is {device}, but the model is on {own_device}")
     if dtype and own_dtype and dtype != own_dtype:
         raise InvalidArgumentError(f"dtype is {dtype}, but the model is in {own_dtype}")
-    if tokenizer is None and getattr(model, "tokenizer", None) is not None:
-        tokenizer = resolve_tokenizer(model.tokenizer)
-    eos_token_ids = getattr(model, "eos_token_ids", ())
-    if not isinstance(eos_token_ids, Collection) or not all(map(is_integer, eos_token_ids)):
-        raise InvalidArgumentError(
-            f"model.eos_token_ids must be a list of token ids, not {eos_token_ids!r}"
-        )
-    return _bundle(model, tokenizer, eos_token_ids, device, dtype or own_dtype or torch.float32)
+    return device, dtype or own_dtype or torch.float32
 
 
 def _check_protocol(model: Any) -> None:
@@ -159,6 +254,6 @@ def _parse_dtype(dtype: Any) -> torch.dtype | None:
     return DTYPE_NAMES.get(name)
 
 
-def _default_dtype(config: DecoderConfig, device: torch.device) -> torch.dtype:
+def _default_dtype(stored: torch.dtype, device: torch.device) -> torch.dtype:
     # Most CPUs have no fast 16-bit matrix product.
-    return torch.float32 if device.type == "cpu" else config.dtype
+    return torch.float32 if device.type == "cpu" else stored

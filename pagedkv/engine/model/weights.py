@@ -119,10 +119,7 @@ def _check(parts: Mapping[str, Tensor], stored: Mapping[str, StoredTensor], fold
             raise CheckpointError(f"the weight {name} is missing from {folder}")
         tensor = stored[name]
         if tensor.format not in FLOAT_FORMATS:
-            raise CheckpointError(
-                f"{tensor.path}: the weight {name} is {tensor.format}, "
-                "but only float weights are supported"
-            )
+            raise not_float(tensor)
         if tensor.shape != list(part.shape):
             raise CheckpointError(
                 f"{tensor.path}: the weight {name} has shape {tensor.shape}, "
@@ -133,6 +130,13 @@ def _check(parts: Mapping[str, Tensor], stored: Mapping[str, StoredTensor], fold
     for name in sorted(stored.keys() - parts.keys()):
         if _layer_of(name) in used_layers and not name.endswith("rotary_emb.inv_freq"):
             raise CheckpointError(f"{folder} has the weight {name}, which config.json does not use")
+
+
+def not_float(tensor: StoredTensor) -> CheckpointError:
+    return CheckpointError(
+        f"{tensor.path}: the weight {tensor.name} is {tensor.format}, "
+        "but only float weights are supported"
+    )
 
 
 def _layer_of(name: str) -> str | None:

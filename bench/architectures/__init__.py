@@ -1,0 +1,1 @@
+"""Run every causal architecture of transformers at a tiny size, against its own forward pass."""

@@ -1,0 +1,144 @@
+"""Build a transformers model from a checkpoint, and refuse what it would load with only a log."""
+
+import contextlib
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+from transformers.models.auto import modeling_auto
+
+from pagedkv.engine.model.checkpoint import Checkpoint, describe
+from pagedkv.engine.model.config import class_names, refuse_other_weights
+from pagedkv.engine.model.settings import Settings
+from pagedkv.engine.model.stored import StoredTensor, open_tensors
+from pagedkv.engine.model.weights import FLOAT_FORMATS, not_float
+from pagedkv.errors import CheckpointError, PagedKVError
+
+_AUTO_CLASSES = {
+    "AutoModelForCausalLM": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    "AutoModelForImageTextToText": modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+}
+_OLD_BUFFERS = ("inv_freq", ".attn.bias", ".masked_bias")  # older releases saved them
+
+
+class Pretrained:
+    """A checkpoint whose config is accepted. Its weights are fetched only by `read`."""
+
+    def __init__(self, checkpoint: Checkpoint, given: Settings, trust_remote_code: bool) -> None:
+        refuse_other_weights(given)
+        self._checkpoint = checkpoint
+        auto_class = _auto_class(given, trust_remote_code)
+        if trust_remote_code and given.get("auto_map"):
+            checkpoint.fetch_code()
+        with _blaming(given.source), torch.device("meta"):
+            trust = {"trust_remote_code": trust_remote_code}
+            config = transformers.AutoConfig.from_pretrained(checkpoint.folder, **trust)
+            self._empty = getattr(transformers, auto_class).from_config(config, **trust)
+        if config.is_encoder_decoder:
+            raise CheckpointError(
+                f"{type(self._empty).__name__} is not supported: it has an encoder"
+            )
+        self.config = Settings(config.to_dict(), given.source)  # with transformers' defaults
+
+    def random(self, device: torch.device, dtype: torch.dtype, seed: int) -> nn.Module:
+        gpus = [device.index] if device.type == "cuda" else []
+        with torch.random.fork_rng(gpus), device:
+            generator = torch.cuda.default_generators[gpus[0]] if gpus else torch.default_generator
+            generator.manual_seed(seed)
+            model = type(self._empty)._from_config(self._empty.config, dtype=dtype)
+        _drop_other_modalities(model)
+        return model.to(device)
+
+    def read(self, device: torch.device, dtype: torch.dtype) -> nn.Module:
+        """transformers gets tensors and not the folder, so our rules choose among its files."""
+        folder = self._checkpoint.folder
+        with open_tensors(self._checkpoint.weight_files()) as stored:
+            _refuse_integer_weights(self._empty, stored)
+            with _blaming(f"the weights in {folder}"), torch.random.fork_rng([]):
+                model, report = type(self._empty).from_pretrained(
+                    None,
+                    config=self._empty.config,
+                    state_dict={name: tensor.read() for name, tensor in stored.items()},
+                    dtype=dtype,
+                    ignore_mismatched_sizes=True,  # to name them below
+                    output_loading_info=True,
+                )
+        _check_report(model, report, _drop_other_modalities(model), str(folder))
+        return model.to(device)
+
+
+def _auto_class(config: Settings, trust_remote_code: bool) -> str:
+    """The one that gives the class which the checkpoint names."""
+    kind, named = str(config.get("model_type")), class_names(config)
+    remote = [name for name in _AUTO_CLASSES if name in config.section("auto_map").values]
+    if remote and trust_remote_code:
+        return remote[0]
+    for auto_class, classes in _AUTO_CLASSES.items():
+        if kind in classes and (not named or classes[kind].lower() in map(str.lower, named)):
+            return auto_class
+    subject = f"the architecture {named[0] if named else kind} (model_type {kind})"
+    if remote:
+        raise CheckpointError(
+            f"{subject} is defined by code in the checkpoint. If you trust that code, pass "
+            "trust_remote_code=True"
+        )
+    raise CheckpointError(
+        f"{subject} is not a causal language model of transformers {transformers.__version__}"
+    )
+
+
+def _drop_other_modalities(model: Any) -> tuple[str, ...]:
+    """Remove the towers for images and sound, and return the prefixes of their weights."""
+    keys = ("vision_config", "audio_config")
+    kinds = tuple(type(config) for key in keys if (config := getattr(model.config, key, None)))
+    dropped: tuple[str, ...] = ()
+    for path, module in list(model.named_modules()):
+        is_tower = isinstance(module, transformers.PreTrainedModel) and type(module.config) in kinds
+        if is_tower and not path.startswith(dropped):
+            model.set_submodule(path, nn.Module())
+            dropped += (f"{path}.",)
+    return dropped
+
+
+def _refuse_integer_weights(model: nn.Module, stored: Mapping[str, StoredTensor]) -> None:
+    """transformers would cast them. It may rename a tensor, so only its last name counts."""
+    weights = model.named_parameters()
+    floats = {name.rpartition(".")[2] for name, weight in weights if weight.is_floating_point()}
+    for name, tensor in stored.items():
+        is_weight = name.rpartition(".")[2] in floats and not name.endswith(_OLD_BUFFERS)
+        if is_weight and tensor.format not in FLOAT_FORMATS:
+            raise not_float(tensor)
+
+
+def _check_report(
+    model: nn.Module, report: dict[str, Any], dropped: tuple[str, ...], folder: str
+) -> None:
+    for name in sorted(report["missing_keys"]):
+        if not name.startswith(dropped):
+            raise CheckpointError(f"the weight {name} is missing from {folder}")
+    for name, found, expected in sorted(report["mismatched_keys"]):
+        if not name.startswith(dropped):
+            raise CheckpointError(
+                f"{folder}: the weight {name} has shape {list(found)}, "
+                f"but config.json implies {list(expected)}"
+            )
+    # Later layers and extra heads may go unused, but a bias or a norm inside a layer may not.
+    paths = [path for path, _ in model.named_modules() if re.search(r"\.\d+$", path)]
+    prefix = f"{getattr(model, 'base_model_prefix', '')}."
+    layers = tuple(f"{each}." for path in paths for each in (path, path.removeprefix(prefix)))
+    for name in sorted(report["unexpected_keys"]):
+        if name.startswith(layers) and not name.endswith(_OLD_BUFFERS):
+            raise CheckpointError(f"{folder} has the weight {name}, which config.json does not use")
+
+
+@contextlib.contextmanager
+def _blaming(subject: str) -> Iterator[None]:
+    try:
+        yield
+    except (PagedKVError, MemoryError):
+        raise
+    except Exception as error:  # a model's code checks its config in its own way, if at all
+        raise CheckpointError(f"transformers cannot load {subject}: {describe(error)}") from error
