@@ -1,6 +1,7 @@
 """How far the engine's logprobs are from a transformers model's own, on a crowded pool."""
 
 import random
+import tempfile
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,8 @@ TOLERANCE = 1e-3
 BLOCK_SIZE = 4
 NUM_TOP = 5
 NEW_TOKENS = 14
+ROOMY_BLOCKS = 512
+CROWDED_SHARE = 0.7
 ENGINE = {
     "block_size": BLOCK_SIZE,
     "max_num_seqs": 4,
@@ -26,14 +29,28 @@ class Comparison(NamedTuple):
     num_cached_tokens: int
 
 
-def compare(llm: LLM, reference: Any, vocab_size: int) -> Comparison:
-    """Four prompts at once, and then two that begin as one of those did."""
-    draw = random.Random(0)
-    prompts = [draw.choices(range(3, vocab_size), k=length) for length in (3, 9, 14, 21)]
+def compare_crowded(model: Any, **options: Any) -> Comparison:
+    """The object with room to spare, and then its checkpoint on a pool that is too small."""
+    options = ENGINE | options
+    roomy = LLM(model, num_blocks=ROOMY_BLOCKS, **options)
+    first = compare(roomy, model)
+    num_blocks = int(CROWDED_SHARE * roomy.stats().num_blocks_at_peak)
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        crowded = LLM(folder, model_impl="transformers", num_blocks=num_blocks, **options)
+        second = compare(crowded, model)
+    cached = first.num_cached_tokens + second.num_cached_tokens
+    return Comparison(max(first.error, second.error), second.num_preemptions, cached)
+
+
+def compare(llm: LLM, reference: Any) -> Comparison:
+    """Four prompts at once, one alone, and then two that begin as that one did."""
+    draw, vocab_size = random.Random(0), reference.config.get_text_config().vocab_size
+    prompts = [draw.choices(range(3, vocab_size), k=length) for length in (3, 9, 12, 19)]
     params = SamplingParams(temperature=0, max_tokens=NEW_TOKENS, logprobs=NUM_TOP, ignore_eos=True)
     outputs = llm.generate(prompts, params, use_tqdm=False)
     last = draw.choices(range(3, vocab_size), k=4 * BLOCK_SIZE + 1)
-    outputs += llm.generate([last], params.clone(), use_tqdm=False)
+    outputs += llm.generate([last], params, use_tqdm=False)
     outputs += llm.generate([last, [*last, 5, 6, 7]], params, use_tqdm=False)
     error = torch.stack([_error(output, reference) for output in outputs]).max().item()
     stats = llm.stats()

@@ -29,7 +29,6 @@ SIZES: dict[str, Any] = {
         encoder_attention_heads swa_num_attention_heads""": 4,
         "num_key_value_heads swa_num_key_value_heads": 2,
         "head_dim kv_channels swa_head_dim v_head_dim": 16,
-        "global_head_dim": 32,
         "qk_rope_head_dim rotary_dim": 8,
         "qk_nope_head_dim kv_lora_rank q_lora_rank": 24,
         "num_experts num_local_experts n_routed_experts moe_num_experts zero_expert_num": 4,
@@ -56,7 +55,58 @@ SIZES: dict[str, Any] = {
     for key in keys.split()
 }
 # What an architecture needs besides, to be built or to use all its kinds of layer.
-SPECIAL: dict[str, dict[str, Any]] = {}
+_GEMMA_4 = {
+    "num_kv_shared_layers": 2,
+    "global_head_dim": 32,
+    "num_global_key_value_heads": 1,
+    "attention_k_eq_v": True,
+    "final_logit_softcapping": 2.0,
+}
+_EXPERTS = {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2}
+_INDEXER = {f"indexer_{key}": 2 for key in ("n_heads", "budget", "compress_ratio")}
+SPECIAL: dict[str, dict[str, Any]] = {
+    "bamba": {"attn_layer_indices": [1, 3]},
+    "blt": {"encoder_hash_byte_group_vocab": 64},
+    "blt_local_decoder": {"hidden_size_global": 64},
+    "blt_local_encoder": {"hidden_size_global": 64},
+    "cohere_compass_text": {
+        "rope_parameters": {
+            "full_attention": {
+                "rope_type": "default",
+                "rope_theta": 1e4,
+                "mrope_section": [3, 3, 2],
+            }
+        },
+        "logit_scale": 0.5,
+    },
+    "dbrx": {
+        "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 2.0},
+        "ffn_config": {"hidden_size": 64, "ffn_hidden_size": 64, "moe_num_experts": 4},
+    },
+    "deepseek_v2": _EXPERTS,
+    "dots1": _EXPERTS | {"max_window_layers": 2},
+    "gemma3n_text": {"num_kv_shared_layers": 2},
+    "gemma4_text": _GEMMA_4,
+    "gemma4_unified_text": _GEMMA_4,
+    "gemma4_unified_vision": {"mm_embed_dim": 64, "output_proj_dims": 64},
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+    "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * 2},
+    "hunyuan_v1_dense": {"head_dim": 16},
+    "hunyuan_v1_moe": {"head_dim": 16},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "kolibri1_1": {"index_num_heads": 2},
+    "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "longcat_flash": {"head_dim": 8},
+    "mamba2": {"num_heads": 8, "n_groups": 1},
+    "ministral": {"head_dim": 16},
+    "qwen4_exp_text": _INDEXER | {"indexer_kv_heads": 1, "indexer_head_dim": 16},
+    "reformer": {"axial_pos_embds": False},
+    "xmod": {"default_language": "en_XX"},
+    "zamba": {"layers_block_type": ["linear_attention", "hybrid"] * 2},
+    "zamba2": {"layers_block_type": ["linear_attention", "hybrid"] * 2},
+    "zaya": {"num_experts_per_tok": 1},
+}
 
 
 def tiny_model(model_type: str, **settings: Any) -> Any:
@@ -88,12 +138,16 @@ def tiny_config(config_class: Any, **settings: Any) -> Any:
     for key, value in {"is_decoder": True, "use_sliding_window": True}.items():
         if key in defaults:
             values[key] = value
+    special = copy.deepcopy(SPECIAL.get(config_class.model_type, {}))
+    if "layer_types" in defaults and "layer_types" not in special:
+        kinds = list(dict.fromkeys(config_class().layer_types or ()))
+        if 1 < len(kinds) <= NUM_LAYERS:  # a few layers of the usual pattern might all be alike
+            values["layer_types"] = (kinds * NUM_LAYERS)[:NUM_LAYERS]
     for key, part in config_class.sub_configs.items():
         if part is transformers.AutoConfig:
             part = type(getattr(config_class(), key))
         if part is not type(None):
             values[key] = tiny_config(part, **settings.pop(key, {})).to_dict()
-    special = copy.deepcopy(SPECIAL.get(config_class.model_type, {}))
     return config_class(**values | special | settings)
 
 

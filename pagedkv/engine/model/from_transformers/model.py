@@ -29,11 +29,8 @@ AttentionMaskInterface.register(TRACED, traced_mask)
 
 # Another type may act only on sequences that are longer than those of the start-up check.
 LAYER_TYPES = (
-    "chunked_attention",
-    "conv",
-    "full_attention",
-    "linear_attention",
-    "sliding_attention",
+    *("full_attention", "sliding_attention", "chunked_attention"),
+    *("linear_attention", "conv", "mlp", "moe"),
 )
 
 

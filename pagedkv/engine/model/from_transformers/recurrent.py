@@ -91,6 +91,7 @@ _FORWARDS = {
     "LaraMiniGatedDeltaNet": _qwen3_5,
     "Lfm2MoeShortConv": _lfm2,
     "Lfm2ShortConv": _lfm2,
+    "Lfm3ShortConv": _lfm2,
     "OlmoHybridGatedDeltaNet": _olmo_hybrid,
     "Qwen3NextGatedDeltaNet": _qwen3_next,
     "Qwen3_5GatedDeltaNet": _qwen3_5,
