@@ -1,11 +1,11 @@
-"""transformers' own GPT-2, unmodified, with paging and continuous batching.
+"""GPT-2 in two ways: transformers' model object as it is, and a model of our own over its weights.
 
-transformers looks its attention function up by name, and hands it any extra keywords of the
-model's call. That is all the engine needs. Downloads 550 MB.
+The first needs no code. The second shows all that a model has to do for paging and continuous
+batching. Downloads 550 MB.
 """
 
 import torch
-from transformers import AttentionInterface, GPT2LMHeadModel, GPT2Tokenizer
+from transformers import GPT2LMHeadModel, GPT2Tokenizer
 
 from pagedkv import LLM, SamplingParams
 
@@ -14,39 +14,28 @@ PROMPTS = ["The capital of France is", "Once upon a time, in a land far away,", 
 NUM_TOKENS = 16
 
 
-def paged_attention(module, query, key, value, attention_mask, *, scaling, attend, **_):
-    """transformers has [1, heads, tokens, dim], and `attend` wants [tokens, heads, dim]."""
-    q, k, v = (part[0].transpose(0, 1) for part in (query, key, value))
-    return attend(module.layer_idx, q, k, v, scale=scaling)[None], None
-
-
-AttentionInterface.register("pagedkv", paged_attention)
-
-
-class PagedGPT2(torch.nn.Module):
-    """To GPT-2, the tokens of all sequences in a step look like one long text."""
+class OwnGPT2(torch.nn.Module):
+    """The tokens of all sequences come as one flat batch, and meet only in `attend`."""
 
     def __init__(self, gpt2):
         super().__init__()
-        self.gpt2 = gpt2
-        gpt2.set_attn_implementation("pagedkv")
+        self.body, self.head = gpt2.transformer, gpt2.lm_head
         config = gpt2.config
         self.num_layers, self.head_dim = config.n_layer, config.n_embd // config.n_head
         self.num_heads = self.num_kv_heads = config.n_head
         self.vocab_size, self.max_model_len = config.vocab_size, config.n_positions
 
     def forward(self, token_ids, positions, attend):
-        body = self.gpt2.transformer
-        result = body(
-            inputs_embeds=body.wte(token_ids)[None],  # given ids, it would sync to look for padding
-            position_ids=positions[None],
-            use_cache=False,
-            attend=attend,
-        )
-        return result.last_hidden_state[0]
+        x = self.body.wte(token_ids) + self.body.wpe(positions)
+        for layer, block in enumerate(self.body.h):
+            qkv = block.attn.c_attn(block.ln_1(x))
+            q, k, v = qkv.view(-1, 3, self.num_heads, self.head_dim).unbind(1)
+            x = x + block.attn.c_proj(attend(layer, q, k, v).flatten(1))
+            x = x + block.mlp(block.ln_2(x))
+        return self.body.ln_f(x)
 
     def compute_logits(self, hidden):
-        return self.gpt2.lm_head(hidden)
+        return self.head(hidden)
 
 
 def generate_with_transformers(gpt2, tokenizer, prompt):
@@ -59,15 +48,16 @@ def generate_with_transformers(gpt2, tokenizer, prompt):
 
 tokenizer = GPT2Tokenizer.from_pretrained(NAME)
 gpt2 = GPT2LMHeadModel.from_pretrained(NAME).to("cuda" if torch.cuda.is_available() else "cpu")
-expected = [generate_with_transformers(gpt2, tokenizer, prompt) for prompt in PROMPTS]
+params = SamplingParams(temperature=0, max_tokens=NUM_TOKENS)
 
-llm = LLM(
-    PagedGPT2(gpt2), tokenizer=tokenizer, num_blocks=16, max_num_seqs=4, max_num_batched_tokens=64
-)
-outputs = llm.generate(
-    PROMPTS, SamplingParams(temperature=0, max_tokens=NUM_TOKENS), use_tqdm=False
-)
+results = []
+for model in gpt2, OwnGPT2(gpt2):
+    llm = LLM(model, tokenizer=tokenizer, num_blocks=16, max_num_seqs=4, max_num_batched_tokens=64)
+    outputs = llm.generate(PROMPTS, params, use_tqdm=False)
+    results.append([output.outputs[0].token_ids for output in outputs])
 for output in outputs:
     print(repr(output.prompt + output.outputs[0].text))
-assert [output.outputs[0].token_ids for output in outputs] == expected
+
+expected = [generate_with_transformers(gpt2, tokenizer, prompt) for prompt in PROMPTS]
+assert results == [expected, expected]
 print("the same tokens as transformers' generate")

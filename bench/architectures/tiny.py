@@ -85,6 +85,11 @@ SPECIAL: dict[str, dict[str, Any]] = {
     },
     "deepseek_v2": _EXPERTS,
     "dots1": _EXPERTS | {"max_window_layers": 2},
+    "dots3_note_text": {
+        "layer_types": ["indexed_attention", "sliding_attention"] * 2,
+        "shared_experts_intermediate_size": 32,
+        "per_layer_config": {},
+    },
     "gemma3n_text": {"num_kv_shared_layers": 2},
     "gemma4_text": _GEMMA_4,
     "gemma4_unified_text": _GEMMA_4,
@@ -101,6 +106,7 @@ SPECIAL: dict[str, dict[str, Any]] = {
     "mamba2": {"num_heads": 8, "n_groups": 1},
     "ministral": {"head_dim": 16},
     "qwen4_exp_text": _INDEXER | {"indexer_kv_heads": 1, "indexer_head_dim": 16},
+    "recurrent_gemma": {"attention_window_size": WINDOW},
     "reformer": {"axial_pos_embds": False},
     "xmod": {"default_language": "en_XX"},
     "zamba": {"layers_block_type": ["linear_attention", "hybrid"] * 2},
@@ -164,9 +170,12 @@ def sharpen(model: Any) -> None:
         elif name.endswith("sinks"):
             weight.copy_(noise + 1)
         elif weight.ndim < 2 or "norm" in name:
-            weight.add_(noise * 0.2)
+            weight.add_(noise * 0.2 * weight.where(weight != 0, 1))
         else:
             weight.copy_(noise * weight.shape[-1] ** -0.5)
+    for module in model.modules():  # training leaves this row at zero, and loading may zero it
+        if isinstance(module, torch.nn.Embedding) and module.padding_idx is not None:
+            module.weight[module.padding_idx] = 0
 
 
 def _default(field: dataclasses.Field) -> Any:

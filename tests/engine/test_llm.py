@@ -397,9 +397,12 @@ def test_a_users_model_gets_its_attend_options(backend, device):
 
 
 def test_a_users_model_is_told_what_is_not_supported():
-    llm = make(OwnModel(alibi=True))
+    with pytest.raises(InvalidArgumentError, match="'alibi'"):
+        make(OwnModel(alibi=True))
+    llm = make(model := OwnModel())
     with pytest.raises(InvalidArgumentError, match="no tokenizer"):
         generate(llm, "text")
+    model.options = {"alibi": True}
     with pytest.raises(InvalidArgumentError, match="'alibi'"):
         generate(llm, [1, 2])
     assert_idle(llm)

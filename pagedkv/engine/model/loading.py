@@ -196,6 +196,13 @@ def _adopt(
             f"model.eos_token_ids must be a list of token ids, not {eos_token_ids!r}"
         )
     check_model(model, device, dtype)
+    children = model.children() if isinstance(model, torch.nn.Module) else ()
+    parts = [*children, *getattr(model, "__dict__", {}).values()]
+    wrapped = [part for part in parts if _is_from_transformers(part) and part.can_generate()]
+    if len(wrapped) == 1:
+        from pagedkv.engine.model.from_transformers import warn_if_adapter_differs
+
+        warn_if_adapter_differs(model, wrapped[0], device, dtype)
     return _bundle(model, tokenizer, eos_token_ids, device, dtype)
 
 

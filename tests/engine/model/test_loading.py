@@ -131,8 +131,8 @@ def test_other_names_of_the_stored_dtype(write_config, key):
 @pytest.mark.parametrize(
     ("settings", "named"),
     [
-        ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
-        ({"model_type": "qwen3_moe"}, "qwen3_moe"),
+        ({"model_type": "gpt9", "architectures": ["GPT9LMHeadModel"]}, "GPT9LMHeadModel"),
+        ({"model_type": "t5"}, "t5"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         ({"per_layer_config": {"1": {"sliding_window": 4}}}, "per_layer_config"),

@@ -1,6 +1,7 @@
 """A transformers model as a `Model`."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -103,13 +104,12 @@ def adapt(
     try:
         with torch.no_grad():
             model = TransformersModel(original, generation_config)
-            eager = copies.copy_for_inference(original, "eager")
             check_model(
                 model,
                 device,
                 dtype,
                 module=model.module,
-                reference=lambda ids: eager(input_ids=ids[None], use_cache=False).logits[0],
+                reference=own_forward(original),
             )
             if device.type == "cuda" and not enforce_eager and (sync := model.find_sync()):
                 raise CheckpointError(
@@ -121,6 +121,12 @@ def adapt(
         reason = error if isinstance(error, PagedKVError) else f"it raised {describe(error)}"
         raise CheckpointError(f"{name} is not supported: {reason}") from error
     return model
+
+
+def own_forward(original: Any) -> Callable[[Tensor], Tensor]:
+    """From one sequence's token ids to their logits, by the model's plainest code."""
+    eager = copies.copy_for_inference(original, "eager")
+    return lambda token_ids: eager(input_ids=token_ids[None], use_cache=False).logits[0]
 
 
 def _skip_body(output: type, *_others: Any, inputs_embeds: Tensor, **_more: Any) -> Any:

@@ -3,12 +3,15 @@
 import os
 from typing import Any, NamedTuple
 
+import torch
 from huggingface_hub import try_to_load_from_cache
 
-from pagedkv.engine.model.checkpoint import CONFIG, Checkpoint
+from pagedkv.engine.model.check import check_model
+from pagedkv.engine.model.checkpoint import CONFIG, Checkpoint, describe
 from pagedkv.engine.model.config import refuse_quantised
-from pagedkv.engine.model.settings import Settings
-from pagedkv.errors import CheckpointError, InvalidArgumentError
+from pagedkv.engine.model.from_transformers.model import own_forward
+from pagedkv.engine.model.settings import Settings, warn
+from pagedkv.errors import CheckpointError, InvalidArgumentError, PagedKVError
 
 
 class Owned(NamedTuple):
@@ -34,6 +37,21 @@ def inspect_object(model: Any) -> Owned:
         Settings(generation, f"the generation_config of {name}"),
         _origin(model.name_or_path),
     )
+
+
+def warn_if_adapter_differs(
+    adapter: Any, original: Any, device: torch.device, dtype: torch.dtype
+) -> None:
+    """A user's adapter may drop an attention argument. It may also mean to change the model."""
+    name = type(original).__name__
+    try:
+        check_model(adapter, device, dtype, reference=own_forward(original))
+    except Exception as error:  # the adapter may have rebuilt it so that it cannot run alone
+        reason = error if isinstance(error, PagedKVError) else describe(error)
+        warn(
+            f"{type(adapter).__name__} does not match the {name} inside it ({reason}). Unless that "
+            f"is meant, give the engine the {name} itself"
+        )
 
 
 def _origin(name: str) -> Checkpoint | None:

@@ -30,13 +30,18 @@ class Pretrained:
     def __init__(self, checkpoint: Checkpoint, given: Settings, trust_remote_code: bool) -> None:
         refuse_other_weights(given)
         self._checkpoint = checkpoint
-        auto_class = _auto_class(given, trust_remote_code)
+        text_class = _text_class(given)
+        auto_class = None if text_class else _auto_class(given, trust_remote_code)
         if trust_remote_code and given.get("auto_map"):
             checkpoint.fetch_code()
         with _blaming(given.source), torch.device("meta"):
-            trust = {"trust_remote_code": trust_remote_code}
-            config = transformers.AutoConfig.from_pretrained(checkpoint.folder, **trust)
-            self._empty = getattr(transformers, auto_class).from_config(config, **trust)
+            if auto_class is None:
+                config = text_class.config_class.from_pretrained(checkpoint.folder)
+                self._empty = text_class._from_config(config)
+            else:
+                trust = {"trust_remote_code": trust_remote_code}
+                config = transformers.AutoConfig.from_pretrained(checkpoint.folder, **trust)
+                self._empty = getattr(transformers, auto_class).from_config(config, **trust)
         if config.is_encoder_decoder:
             raise CheckpointError(
                 f"{type(self._empty).__name__} is not supported: it has an encoder"
@@ -68,6 +73,16 @@ class Pretrained:
                 )
         _check_report(model, report, _drop_other_modalities(model), str(folder))
         return model.to(device)
+
+
+def _text_class(config: Settings) -> Any:
+    """The class of a multimodal model's text part, saved alone, that no auto class knows."""
+    kind, classes = config.get("model_type"), modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    for name in class_names(config):
+        if str(kind) not in classes and name in classes.values():
+            found = getattr(transformers, name)
+            return found if found.config_class.model_type == kind else None
+    return None
 
 
 def _auto_class(config: Settings, trust_remote_code: bool) -> str:

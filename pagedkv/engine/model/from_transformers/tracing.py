@@ -21,6 +21,17 @@ class Trace(NamedTuple):
     vocab_size: int
 
 
+class _Mask(NamedTuple):
+    tensor: Tensor
+    as_made: Tensor
+    reach: dict[str, int]
+
+    def is_still(self, given: Any) -> bool:
+        """Whether `given` is this mask or a whole view of it, unchanged."""
+        is_view = isinstance(given, Tensor) and given.data_ptr() == self.tensor.data_ptr()
+        return is_view and torch.equal(given, self.as_made)
+
+
 def trace(model: nn.Module, device: torch.device) -> Trace:
     """`model` must have `traced_mask` as its mask function."""
     tracer = _Tracer(device)
@@ -51,13 +62,14 @@ def trace(model: nn.Module, device: torch.device) -> Trace:
     return Trace(tracer.specs, bodies[0][0], type(bodies[0][1]), logits.shape[-1])
 
 
-def traced_mask(**arguments: Any) -> Tensor | None:
+def traced_mask(**arguments: Any) -> Tensor:
     """The eager mask, with a note of what it was made for."""
     tracer = passes.current.get()
     assert isinstance(tracer, _Tracer)
     mask = eager_mask(**arguments)
     if not arguments.get("use_vmap"):  # which means that the model has added a rule of its own
-        tracer.masks.append((mask, _reach(arguments.get("local_size"), arguments["config"])))
+        reach = _reach(arguments.get("local_size"), arguments["config"])
+        tracer.masks.append(_Mask(mask, mask.clone(), reach))
     return mask
 
 
@@ -77,7 +89,7 @@ class _Tracer:
     def __init__(self, device: torch.device) -> None:
         self.positions = torch.arange(NUM_TOKENS, device=device)
         self.specs: list[KVSpec | StateSpec] = []
-        self.masks: list[tuple[Tensor | None, dict[str, int]]] = []
+        self.masks: list[_Mask] = []
         self._writers: dict[int, passes.AttentionCall] = {}
 
     def attention(self, call: passes.AttentionCall) -> Tensor:
@@ -104,7 +116,7 @@ class _Tracer:
     def _reach_of(self, call: passes.AttentionCall) -> dict[str, Any]:
         """The mask decides, as it does in transformers' eager attention."""
         name = type(call.module).__name__
-        reach = next((reach for mask, reach in self.masks if mask is call.mask), None)
+        reach = next((mask.reach for mask in self.masks if mask.is_still(call.mask)), None)
         if reach is None and call.mask is not None:
             raise CheckpointError(f"{name} passes an attention_mask of its own making")
         reach = reach or {}
