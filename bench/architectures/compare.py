@@ -13,7 +13,7 @@ BLOCK_SIZE = 4
 NUM_TOP = 5
 NEW_TOKENS = 14
 ROOMY_BLOCKS = 512
-CROWDED_SHARE = 0.7
+CROWDED_SHARES = (0.7, 0.6, 0.5, 0.4)  # of the blocks that the requests would like
 ENGINE = {
     "block_size": BLOCK_SIZE,
     "max_num_seqs": 4,
@@ -34,11 +34,14 @@ def compare_crowded(model: Any, **options: Any) -> Comparison:
     options = ENGINE | options
     roomy = LLM(model, num_blocks=ROOMY_BLOCKS, **options)
     first = compare(roomy, model)
-    num_blocks = int(CROWDED_SHARE * roomy.stats().num_blocks_at_peak)
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
-        crowded = LLM(folder, model_impl="transformers", num_blocks=num_blocks, **options)
-        second = compare(crowded, model)
+        for share in CROWDED_SHARES:
+            num_blocks = int(share * roomy.stats().num_blocks_at_peak)
+            crowded = LLM(folder, model_impl="transformers", num_blocks=num_blocks, **options)
+            second = compare(crowded, model)
+            if second.num_preemptions or second.error > TOLERANCE:
+                break
     cached = first.num_cached_tokens + second.num_cached_tokens
     return Comparison(max(first.error, second.error), second.num_preemptions, cached)
 

@@ -11,8 +11,9 @@ from bench.architectures.sweep import NOT_BUILT, REFUSED, RUNS, WRONG, Result
 INTRODUCTION = """\
 # Architectures from transformers
 
-Every causal architecture in transformers {version}, through [its own code](models.md#transformers-code):
-{summary}. `python -m bench.architectures` writes this page.
+Every causal architecture in transformers {version}, through
+[its own code](models.md#transformers-code): {summary}.
+`python -m bench.architectures` writes this page.
 
 Each is built at a tiny size with random weights, and run on a CPU as an object and as a checkpoint:
 in chunks, preempted, and on cache hits. It counts as running if its float32 logprobs are within

@@ -49,8 +49,8 @@ SIZES: dict[str, Any] = {
         "pad_token_id": 0,
         "bos_token_id decoder_start_token_id": 1,
         "eos_token_id": 2,
-        "attn_logit_softcapping final_logit_softcapping": 2.0,
-        "logits_scaling": 2.0,
+        "attn_logit_softcapping final_logit_softcapping logits_scaling": 2.0,
+        "query_pre_attn_scalar": 8,
     }.items()
     for key in keys.split()
 }

@@ -9,7 +9,7 @@ import torch
 
 from pagedkv.engine.checks import is_integer
 from pagedkv.engine.model import toy
-from pagedkv.engine.model.checkpoint import GENERATION_CONFIG, Checkpoint
+from pagedkv.engine.model.checkpoint import GENERATION_CONFIG, Checkpoint, describe
 from pagedkv.engine.model.config import (
     DTYPE_NAMES,
     DTYPES,
@@ -20,11 +20,11 @@ from pagedkv.engine.model.config import (
 )
 from pagedkv.engine.model.decoder import Decoder
 from pagedkv.engine.model.protocols import Model
-from pagedkv.engine.model.settings import Settings
+from pagedkv.engine.model.settings import Settings, warn
 from pagedkv.engine.model.tokenizer import read_tokenizer, resolve_tokenizer
 from pagedkv.engine.model.weights import random_weights, read_weights
 from pagedkv.engine.options import LOAD_FORMATS, MODEL_IMPLS, resolve_device
-from pagedkv.errors import InvalidArgumentError
+from pagedkv.errors import InvalidArgumentError, PagedKVError
 
 MODEL_SIZES = ("num_layers", "num_heads", "num_kv_heads", "head_dim", "vocab_size", "max_model_len")
 
@@ -184,8 +184,6 @@ def _eos_token_ids(config: Settings, generation_config: Settings) -> list[int]:
 def _adopt(
     model: Any, tokenizer: Any, device: str | torch.device | None, dtype: torch.dtype | None
 ) -> LoadedModel:
-    from pagedkv.engine.model.check import check_model
-
     _check_protocol(model)
     device, dtype = _place_of(model, device, dtype)
     if tokenizer is None and getattr(model, "tokenizer", None) is not None:
@@ -195,7 +193,20 @@ def _adopt(
         raise InvalidArgumentError(
             f"model.eos_token_ids must be a list of token ids, not {eos_token_ids!r}"
         )
-    check_model(model, device, dtype)
+    _check_own_model(model, device, dtype)
+    return _bundle(model, tokenizer, eos_token_ids, device, dtype)
+
+
+def _check_own_model(model: Any, device: torch.device, dtype: torch.dtype) -> None:
+    from pagedkv.engine.model.check import check_model
+
+    try:
+        check_model(model, device, dtype)
+    except PagedKVError:
+        raise
+    except Exception as error:  # it may not be ready to run yet; if it never is, a step says so
+        warn(f"{type(model).__name__} could not be checked, since it raised {describe(error)}")
+        return
     children = model.children() if isinstance(model, torch.nn.Module) else ()
     parts = [*children, *getattr(model, "__dict__", {}).values()]
     wrapped = [part for part in parts if _is_from_transformers(part) and part.can_generate()]
@@ -203,7 +214,6 @@ def _adopt(
         from pagedkv.engine.model.from_transformers import warn_if_adapter_differs
 
         warn_if_adapter_differs(model, wrapped[0], device, dtype)
-    return _bundle(model, tokenizer, eos_token_ids, device, dtype)
 
 
 def _place_of(
@@ -228,8 +238,9 @@ def _check_protocol(model: Any) -> None:
     ]
     if missing:
         raise InvalidArgumentError(
-            "model must be a hub name, a folder, 'toy' or an object that follows the Model "
-            f"protocol, but this {type(model).__name__} has no {', '.join(missing)}"
+            "model must be a hub name, a folder, 'toy', a transformers model or an object that "
+            f"follows the Model protocol, but this {type(model).__name__} has no "
+            + ", ".join(missing)
         )
     for name in MODEL_SIZES:
         size = getattr(model, name)

@@ -111,7 +111,11 @@ def test_a_right_model_passes_and_is_left_as_it_was(make, dtype):
 
 @pytest.mark.parametrize(
     ("between", "reason"),
-    [(lambda x, *_: torch.dropout(x, 0.5, True), "unstable"), (lambda x, *_: x * torch.nan, "NaN")],
+    [
+        (lambda x, *_: torch.dropout(x, 0.5, True), "unstable"),
+        (lambda x, *_: x * torch.nan, "NaN"),
+        (lambda x, *_: {}["weights"], "KeyError"),
+    ],
 )
 def test_a_model_that_cannot_be_checked_runs_with_a_warning(between, reason):
     model = Own(between)

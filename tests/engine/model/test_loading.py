@@ -279,7 +279,8 @@ def test_bad_argument_is_named(hub, arguments, named):
 
 def test_own_model_stays_as_it_is():
     model = OwnModel(eos_token_ids=[3], tokenizer="toy")
-    loaded = load_model(model)
+    with pytest.warns(RuntimeWarning, match="could not be checked"):  # it cannot run
+        loaded = load_model(model)
     assert loaded.model is model
     assert (loaded.device.type, loaded.dtype) == ("cpu", torch.float16)
     assert loaded.eos_token_ids == (3, 256)

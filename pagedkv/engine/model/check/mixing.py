@@ -39,7 +39,7 @@ def recording(model: Any, num_tokens: int, rows: slice) -> Iterator[list[Value]]
 
     def enter(module: nn.Module, args: Any) -> None:
         note(args[:1])
-        running.append(names[module])
+        running.append(names.get(module, type(module).__name__))  # a shallow copy shares hooks
 
     def leave(module: nn.Module, args: Any, output: Any) -> None:
         note(output[:1] if isinstance(output, tuple) else [output])

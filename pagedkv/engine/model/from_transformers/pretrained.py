@@ -1,6 +1,7 @@
 """Build a transformers model from a checkpoint, and refuse what it would load with only a log."""
 
 import contextlib
+import itertools
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -72,6 +73,9 @@ class Pretrained:
                     output_loading_info=True,
                 )
         _check_report(model, report, _drop_other_modalities(model), str(folder))
+        if device.type == "cpu":  # or else the weights would follow any change to the mapped files
+            for tensor in itertools.chain(model.parameters(), model.buffers()):
+                tensor.data = tensor.data.clone()
         return model.to(device)
 
 

@@ -37,14 +37,14 @@ def trace(model: nn.Module, device: torch.device) -> Trace:
     tracer = _Tracer(device)
     paths = {module: path for path, module in model.named_modules() if path}
     entered: list[int] = []  # for each module that is running, the layers before it
-    bodies: list[tuple[str, Any]] = []
+    bodies: dict[int, tuple[str, type]] = {}  # by the layers they hold; the outermost is last
 
     def enter(module: nn.Module, args: Any) -> None:
         entered.append(len(tracer.specs))
 
     def leave(module: nn.Module, args: Any, output: Any) -> None:
-        if entered.pop() < len(tracer.specs) and not entered:
-            bodies.append((paths[module], output))
+        if entered.pop() == 0 and getattr(output, "last_hidden_state", None) is not None:
+            bodies[len(tracer.specs)] = paths[module], type(output)
 
     hooks = [module.register_forward_pre_hook(enter) for module in paths]
     hooks += [module.register_forward_hook(leave) for module in paths]
@@ -55,19 +55,20 @@ def trace(model: nn.Module, device: torch.device) -> Trace:
 
     if not any(isinstance(spec, KVSpec) for spec in tracer.specs):
         raise CheckpointError("none of its layers calls transformers' attention interface")
-    if len(bodies) != 1 or getattr(bodies[0][1], "last_hidden_state", None) is None:
+    if len(tracer.specs) not in bodies:
         raise CheckpointError("it has no one module that turns tokens into a last_hidden_state")
     if logits.shape[:-1] != (1, NUM_TOKENS):
         raise CheckpointError("it does not give one row of logits for each token")
-    return Trace(tracer.specs, bodies[0][0], type(bodies[0][1]), logits.shape[-1])
+    return Trace(tracer.specs, *bodies[len(tracer.specs)], logits.shape[-1])
 
 
-def traced_mask(**arguments: Any) -> Tensor:
+def traced_mask(**arguments: Any) -> Tensor | None:
     """The eager mask, with a note of what it was made for."""
     tracer = passes.current.get()
     assert isinstance(tracer, _Tracer)
     mask = eager_mask(**arguments)
-    if not arguments.get("use_vmap"):  # which means that the model has added a rule of its own
+    has_own_rule = arguments.get("use_vmap")  # transformers needs vmap only for those
+    if mask is not None and not has_own_rule:
         reach = _reach(arguments.get("local_size"), arguments["config"])
         tracer.masks.append(_Mask(mask, mask.clone(), reach))
     return mask

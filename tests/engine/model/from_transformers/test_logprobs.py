@@ -15,9 +15,9 @@ from pagedkv.engine.attend import PagedAttend
 from pagedkv.engine.model import KVSpec, StateSpec, load_model
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
-QUICK = ["qwen3_5_text", "gpt_oss", "gemma4_text", "deepseek_v3", "granite"]
-OTHERS = """qwen3_moe qwen3_next gemma3_text glm4_moe_lite phi3 olmo2 olmo3 smollm3 gpt2 gemma2
-    llama4_text diffllama olmo_hybrid lfm2""".split()  # noqa: SIM905
+QUICK = ["qwen3_5_text", "gpt_oss", "gemma4_text", "deepseek_v3"]
+OTHERS = """granite qwen3_moe qwen3_next gemma3_text glm4_moe_lite phi3 olmo2 olmo3 smollm3 gpt2
+    gemma2 llama4_text diffllama olmo_hybrid lfm2""".split()  # noqa: SIM905
 
 
 def assert_matches(found):
@@ -49,6 +49,7 @@ def test_the_real_gpt2(device):
     assert llm.get_tokenizer().encode("Hello world") == [15496, 995]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model_type", "option"),
     [("gpt_oss", "sinks"), ("gpt_oss", "window"), ("gemma2", "soft_cap"), ("lfm2", "state")],

@@ -62,7 +62,7 @@ def test_model_impl_chooses_the_code(save_checkpoint, tmp_path, olmo):
 def test_the_native_decoder_imports_none_of_it(write_config):
     program = (
         "import sys; from pagedkv import LLM; LLM(sys.argv[1], load_format='dummy', device='cpu');"
-        "print([name for name in sys.modules if 'transformers' in name or 'model.check' in name"
+        "print([name for name in sys.modules if 'transformers' in name or 'model.check.' in name"
         " or 'engine.recurrent' in name])"
     )
     assert subprocess.check_output([sys.executable, "-c", program, write_config()]).strip() == b"[]"
@@ -88,6 +88,13 @@ def test_the_tokenizer_and_the_generation_config_are_read(folder):
         assert loaded.tokenizer.encode("a") == [97]
         assert loaded.eos_token_ids == (2, 7)
         assert read_sampling_defaults(loaded) == {"top_k": 3}
+
+
+def test_a_loaded_model_no_longer_reads_its_files(folder, olmo):
+    llm = LLM(folder, num_blocks=64, device="cpu", **ENGINE)
+    path = folder / "model.safetensors"
+    path.write_bytes(bytes(path.stat().st_size))
+    assert compare(llm, olmo).error < TOLERANCE
 
 
 def test_dummy_weights_come_from_the_seed(folder):
