@@ -24,6 +24,15 @@ _PLAIN = frozenset((type(None), bool, int, float, str))
 _TENSORS = (Tensor, torch.nn.Parameter)
 _SEEN_ONCE, _NOT_REPEATABLE = object(), object()
 
+
+class _Thread(threading.local):
+    """A thread's id is given out again, to a thread that has no CUDA context yet."""
+
+    def __init__(self) -> None:
+        self.identity = object()
+
+
+_thread = _Thread()
 _calls: dict[Hashable, Any] = {}
 
 P = ParamSpec("P")
@@ -55,7 +64,7 @@ def prepared(function: Callable[P, R]) -> Callable[P, R]:
         tensors: list[Tensor] = []
         addresses: list[int] = []
         # Each thread has its own calls, since a launch fills in their addresses.
-        key = [function, threading.get_ident(), torch.is_grad_enabled(), *kwargs]
+        key = [function, _thread.identity, torch.is_grad_enabled(), *kwargs]
         if not _describe(values, key, tensors, addresses):
             return function(*args, **kwargs)
         signature = tuple(key)

@@ -60,7 +60,7 @@ class Recording(TorchFunctionMode):
 
     def __enter__(self) -> "Recording":
         self._allocated: list[Tensor] = []  # alive, so that no two have one address
-        self._did_more = False
+        self._saw_torch = self._did_more = False
         self._watch = runtime.recording()
         self._launches = self._watch.__enter__()
         return super().__enter__()
@@ -72,6 +72,7 @@ class Recording(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", None)
+        self._saw_torch = True
         if name in _ALLOCATIONS:
             self._allocated.append(result)
         elif name not in _HARMLESS:
@@ -82,6 +83,8 @@ class Recording(TorchFunctionMode):
         self, arguments: Sequence[Tensor], kept: Sequence[Tensor], result: Any
     ) -> PreparedCall | None:
         """The call, if it can be repeated. `kept` are buffers that stay where they are."""
+        if not self._saw_torch:
+            return None  # the caller has switched torch's function modes off
         launches = [launch for launch in self._launches if 0 not in launch.grid]
         if self._did_more or not launches or any(launch.kernel is None for launch in launches):
             return None  # the interpreter has no compiled kernel

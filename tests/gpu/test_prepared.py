@@ -86,6 +86,14 @@ def test_any_other_difference_decides_again(kernel, change):
     assert kernel.decisions == 3
 
 
+def test_a_new_thread_does_not_inherit_the_calls_of_one_that_ended(kernel):
+    """It may get the same id, but has no CUDA context until Triton launches something in it."""
+    operator, x = make_operator(kernel), torch.zeros(4)
+    for _ in range(8):
+        in_a_thread(lambda: operator(x))
+    assert kernel.decisions == 8
+
+
 def test_a_list_that_was_edited_decides_again(kernel):
     operator, x, option = make_operator(kernel), torch.zeros(4), [1, 2]
     for option[1] in (2, 2, 2, 3, 2.0):
@@ -113,6 +121,19 @@ def test_a_call_that_does_more_than_launch_is_never_repeated(kernel, case):
     for _ in range(4):
         operator(torch.zeros(4, 4), option)
     assert kernel.decisions == len(kernel.launches) == 4
+
+
+def test_a_call_that_cannot_be_watched_is_never_repeated(kernel):
+    @prepared.prepared
+    def count(x):
+        x.add_(1)
+        runtime.launch(kernel, (1,), x.device, x, x, x, option=None)
+
+    x = torch.zeros(())
+    with torch._C.DisableTorchFunction():
+        for _ in range(4):
+            count(x)
+    assert x == 4
 
 
 def test_a_prepared_call_inside_another_is_repeated_with_it(kernel):
