@@ -96,6 +96,13 @@ def drop_in_varlen(device, seed):
     return flash_attn_varlen_func, (q, k, v, starts, None, 32, 3000), options
 
 
+def drop_in_packed(device, seed):
+    """The keys are copied into pages, so TMA descriptors point into the scratch."""
+    q, (k, v) = _random(device, seed, 64, 8, 128), _random(device, seed, 2, 64, 2, 128)
+    starts = torch.tensor([0, 32, 64], dtype=torch.int32, device=device)
+    return flash_attn_varlen_func, (q, k, v, starts, starts, 32, 32), {"causal": True}
+
+
 def drop_in_dense(device, seed):
     return flash_attn_func, _random(device, seed, 3, 2, 70, 4, 128).unbind(), {}
 
@@ -103,5 +110,5 @@ def drop_in_dense(device, seed):
 EVERY = [
     decode, planned_decode, cascade_decode, decode_with_options, mla_decode,
     hinted_prefill, mixed_batch, portable_prefill, dense, write, merge,
-    drop_in_append, drop_in_varlen, drop_in_dense,
+    drop_in_append, drop_in_varlen, drop_in_packed, drop_in_dense,
 ]  # fmt: skip
