@@ -1,8 +1,7 @@
 """The groups of layers that draw on one pool: the hit that they agree on, and what they hold."""
 
 import bisect
-import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from pagedkv.cache.prefix import Prefix, PrefixIndex
@@ -74,12 +73,13 @@ class Groups:
         )
         count = 0 if is_tight else self._agree(index, prefix, len(self.all))
         firsts = self.first_columns(count * self._block_size)
+        keys = prefix.keys(count)
         blocks = [
-            [index.blocks[prefix.key(column) + tag] for column in range(first, count)]
+            [index.blocks[key + tag] for key in keys[first:]]
             for first, tag in zip(firsts, self.table_tags, strict=True)
         ]
         tags = self.snapshot_tags if count else ()
-        return Hit(count, blocks, [index.blocks[prefix.key(count - 1) + tag] for tag in tags])
+        return Hit(count, blocks, [index.blocks[keys[-1] + tag] for tag in tags])
 
     def snapshot_lengths(self, index: PrefixIndex, prefix: Prefix) -> list[int]:
         """Where a snapshot is missing and likely to be hit, in rising order.
@@ -90,8 +90,8 @@ class Groups:
         size, length = self._block_size, len(prefix.tokens)
         parting = self._agree(index, prefix, len(self.paged))
         counts = {parting, (length - 1) // size, length // size} - {0}
-        missing = (n for n in counts if not _is_cached(index, prefix, self.snapshot_tags, n - 1))
-        return [count * size for count in sorted(missing)]
+        found = _finder(index, prefix, self.snapshot_tags)
+        return [count * size for count in sorted(counts) if not found(count - 1)]
 
     def _agree(self, index: PrefixIndex, prefix: Prefix, num_groups: int) -> int:
         """Let the first groups shorten the hit in turn, until all in a row have left it as it is.
@@ -102,16 +102,15 @@ class Groups:
         turn = num_agreeing = 0
         while count and num_agreeing < num_groups:
             tags = self.table_tags[turn : turn + 1] or self.snapshot_tags
-            found = functools.partial(_is_cached, index, prefix, tags)
-            hit = self.all[turn].longest_hit(found, count, self._block_size)
+            hit = self.all[turn].longest_hit(_finder(index, prefix, tags), count, self._block_size)
             num_agreeing = num_agreeing + 1 if hit == count else 1
             count, turn = hit, (turn + 1) % num_groups
         return count
 
 
-def _is_cached(index: PrefixIndex, prefix: Prefix, tags: list[bytes], column: int) -> bool:
-    key = prefix.key(column)
-    for tag in tags:  # noqa: SIM110 - a generator would take twice as long
-        if key + tag not in index.blocks:
-            return False
-    return True
+def _finder(index: PrefixIndex, prefix: Prefix, tags: list[bytes]) -> Callable[[int], bool]:
+    """Says whether a column is cached under all of `tags`. It runs for every block of a hit."""
+    blocks, key, (first, *others) = index.blocks, prefix.key, tags
+    if not others:
+        return lambda column: key(column) + first in blocks
+    return lambda column: all(key(column) + tag in blocks for tag in tags)

@@ -52,6 +52,11 @@ class Prefix:
             chain.append(hashlib.sha256(chain[-1] + self.tokens[end - size : end]).digest())
         return chain[index + 1]
 
+    def keys(self, count: int) -> list[bytes]:
+        """The keys of the first `count` blocks, which must be full."""
+        self.key(count - 1)
+        return self.chain[1 : count + 1]
+
     def num_findable_in(self, other: Prefix) -> int:
         """How many leading tokens would be a hit, were all of `other` cached."""
         size = self.block_size
