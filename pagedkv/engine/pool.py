@@ -50,13 +50,14 @@ def choose_num_blocks(
 ) -> int:
     """`used_bytes` is what the engine holds on a GPU so far, mostly weights."""
     device, block_bytes = loaded.device, runner.layout.block_bytes
+    fewest = runner.layout.num_tables  # one token takes a block of each group
     if options.num_blocks is not None:
         return options.num_blocks
     if options.kv_cache_memory_bytes is not None:
-        if not 1 <= options.kv_cache_memory_bytes // block_bytes <= MAX_NUM_BLOCKS:
+        if not fewest <= options.kv_cache_memory_bytes // block_bytes <= MAX_NUM_BLOCKS:
             raise InvalidArgumentError(
                 f"kv_cache_memory_bytes is {options.kv_cache_memory_bytes:,}, "
-                f"but a pool has 1 to {MAX_NUM_BLOCKS:,} blocks of {block_bytes:,} bytes"
+                f"but a pool has {fewest} to {MAX_NUM_BLOCKS:,} blocks of {block_bytes:,} bytes"
             )
         return options.kv_cache_memory_bytes // block_bytes
     if device.type != "cuda":
@@ -72,7 +73,7 @@ def choose_num_blocks(
     allowed = int(
         min(options.gpu_memory_utilization * total, SHARE_OF_FREE_MEMORY * (free + used_bytes))
     )
-    if allowed - needed < block_bytes:
+    if allowed - needed < fewest * block_bytes:
         raise InvalidArgumentError(
             f"no memory is left for the KV cache: the model and its largest step need "
             f"{needed // MIB:,} MiB, and {allowed // MIB:,} MiB are free and within "
@@ -94,7 +95,7 @@ def _cpu_num_blocks(layout: Layout) -> int:
     if fitting >= usual:
         return usual
     cause = f"{free // MIB:,} MiB are free on this machine or within its container's limit"
-    if fitting == 0:
+    if fitting < num_tables:
         raise InvalidArgumentError(f"no memory is left for the KV cache: {cause}")
     warnings.warn(
         f"the KV cache holds {fitting // num_tables * block_size:,} tokens, not "

@@ -1,18 +1,23 @@
 """Every kind of layer gives the logprobs that it gives with no cache."""
 
+import contextlib
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from pagedkv import LLM, SampledAttention, SamplingParams
 from pagedkv.attention import backends
 from pagedkv.attention.tiles import prefixes as tiles
-from pagedkv.engine import limits
+from pagedkv.cache import host_memory
+from pagedkv.engine import limits, pool
 from pagedkv.engine.graphs import Buckets
 from pagedkv.engine.inputs import Shape
 from pagedkv.engine.keys import own_chunks
 from pagedkv.engine.layout import Layout
 from pagedkv.engine.limits import Limits
 from pagedkv.engine.model import KVSpec, StateSpec
+from pagedkv.engine.options import EngineOptions
 from pagedkv.engine.rows import DeviceRows
 from pagedkv.engine.states import RowStates
 from pagedkv.errors import BackendError, InvalidArgumentError
@@ -189,6 +194,30 @@ def test_what_a_graph_captures_reads_no_value_on_the_host():
 def test_a_latent_is_cached_alone():
     llm = LLM(Layered(LATENT, LATENT), kv_cache_memory_bytes=10 * 2 * 4 * 48 * 4, **SMALL)
     assert llm.llm_engine.stats().num_blocks == 10
+
+
+@pytest.mark.parametrize("limit", ["option", "host", "gpu"])
+def test_memory_for_less_than_a_block_of_each_group_is_refused(monkeypatch, limit):
+    layout = Layout([FULL, WINDOW], Limits(**SMALL), torch.float32)
+    monkeypatch.setattr(pool, "_step_bytes", lambda *_: 0)
+    for name in "LOGPROB_BYTES", "GRAPH_BYTES_PER_LAYER":
+        monkeypatch.setattr(pool, name, 0)
+    for name in "SHARE_OF_FREE_MEMORY", "CPU_SHARE_OF_FREE_MEMORY":
+        monkeypatch.setattr(pool, name, 1)
+
+    def choose(num_bytes):
+        monkeypatch.setattr(host_memory, "free_bytes", lambda: num_bytes)
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (num_bytes, 2**30))
+        options = EngineOptions(kv_cache_memory_bytes=num_bytes if limit == "option" else None)
+        device = torch.device("cpu" if limit == "host" else "cuda")
+        loaded = SimpleNamespace(device=device, model=Layered(FULL, WINDOW))
+        runner = SimpleNamespace(layout=layout)
+        return pool.choose_num_blocks(runner, loaded, options, Limits(**SMALL), 0)
+
+    with pytest.warns(RuntimeWarning) if limit == "host" else contextlib.nullcontext():
+        assert choose(2 * layout.block_bytes) == layout.num_tables == 2
+    with pytest.raises(InvalidArgumentError, match=r"no memory is left|a pool has 2 to"):
+        choose(2 * layout.block_bytes - 1)
 
 
 def test_the_block_size_divides_a_chunk():
