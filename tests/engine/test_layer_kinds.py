@@ -267,6 +267,7 @@ def test_a_bad_spec_is_refused(make, fault):
 )
 def test_a_call_that_breaks_its_spec_is_refused(call, fault):
     model = Layered(WINDOW, LATENT, KVSpec(2, 1, 16, shares=0), STATE)
+    llm = LLM(model, **SMALL)  # first, or the check at start-up would refuse the model
     model.forward = lambda tokens, _, attend: call(attend, torch.zeros(len(tokens), 1, 16))
     with pytest.raises(InvalidArgumentError, match=fault):
-        generate_and_check(LLM(model, **SMALL), model, PROMPTS)
+        generate_and_check(llm, model, PROMPTS)
