@@ -51,7 +51,7 @@ class EngineStats:
     """The engine's state now, and its totals since it started."""
 
     block_size: int
-    num_blocks: int
+    num_blocks: int  # each is room for `block_size` tokens of all layers
     num_free_blocks: int  # cached blocks that no request holds count as free
     num_blocks_at_peak: int  # the most that requests have held in any step
     num_running: int
@@ -284,12 +284,13 @@ class LLMEngine(FromEngineArgs):
 
     def stats(self) -> EngineStats:
         self._recover()
-        totals = self._scheduler.stats()
+        totals, tables = self._scheduler.stats(), self._tables
+        num_blocks = tables.num_blocks // tables.num_tables
         return EngineStats(
-            block_size=self._tables.block_size,
-            num_blocks=self._tables.num_blocks,
-            num_free_blocks=self._tables.num_free_blocks,
-            num_blocks_at_peak=self._tables.num_blocks - self._fewest_free_blocks,
+            block_size=tables.block_size,
+            num_blocks=num_blocks,
+            num_free_blocks=tables.num_free_blocks // tables.num_tables,
+            num_blocks_at_peak=num_blocks - self._fewest_free_blocks // tables.num_tables,
             num_running=totals.num_running,
             num_waiting=totals.num_waiting,
             num_preemptions=totals.num_preemptions,

@@ -52,7 +52,7 @@ def choose_num_blocks(
     device, block_bytes = loaded.device, runner.layout.block_bytes
     fewest = runner.layout.num_tables  # one token takes a block of each group
     if options.num_blocks is not None:
-        return options.num_blocks
+        return options.num_blocks * fewest  # the option counts blocks of all layers
     if options.kv_cache_memory_bytes is not None:
         if not fewest <= options.kv_cache_memory_bytes // block_bytes <= MAX_NUM_BLOCKS:
             raise InvalidArgumentError(

@@ -268,9 +268,11 @@ class Scheduler:
                 f"max_model_len={self.max_model_len}"
             )
         if num_prompt_tokens > num_slots:
+            num_blocks = self.tables.num_blocks // self.tables.num_tables
+            each = " for each group of layers" if self.tables.num_tables > 1 else ""
             raise ContextLengthError(
                 f"token_ids: the prompt has {num_prompt_tokens} tokens, but the whole KV cache "
-                f"holds {num_slots} (num_blocks={self.tables.num_blocks})"
+                f"holds {num_slots} (num_blocks={num_blocks}{each})"
             )
         return min(self.max_model_len, num_slots + 1)  # the last token needs no slot
 

@@ -128,6 +128,6 @@ def generate_and_check(llm, model, prompts, max_tokens=6, **options):
             ]
             ours = [found[t].logprob for found, t in zip(completion.logprobs, tokens, strict=True)]
             assert ours == pytest.approx(right, abs=1e-3)
-    stats = llm.llm_engine.stats()
-    assert stats.num_free_blocks == stats.num_blocks
+    tables = llm.llm_engine._tables
+    assert tables.num_free_blocks == tables.num_blocks
     return outputs

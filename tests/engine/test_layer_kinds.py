@@ -76,7 +76,7 @@ def test_preemption(name, prefix_caching):
     tables = LLM(model, num_blocks=1, **SMALL).llm_engine._tables
     llm = LLM(
         model,
-        num_blocks=tables.peak_blocks(24, ahead=1) + 2 * tables.num_tables,
+        num_blocks=tables.peak_blocks(24, ahead=1) // tables.num_tables + 2,
         enable_prefix_caching=prefix_caching,
         async_scheduling=True,
         **SMALL,
@@ -150,6 +150,18 @@ def test_a_mistral_with_a_window_of_16_runs_in_a_pool_of_128_tokens(tmp_path):
         assert len(ours.token_ids) == 130
         expected = logprobs.gather(1, tokens[-130:, None]).sum().item()
         assert ours.cumulative_logprob == pytest.approx(expected, abs=1e-2)
+
+
+def test_num_blocks_counts_the_tokens_of_all_layers():
+    model = Layered(FULL, FULL, WINDOW)
+    llm = LLM(model, num_blocks=6, **SMALL)
+    assert llm.llm_engine._tables.num_tables == 3
+    generate_and_check(llm, model, [text(21)], max_tokens=3)
+    stats = llm.llm_engine.stats()
+    assert stats.num_blocks == stats.num_free_blocks == 6
+    assert stats.num_blocks_at_peak == 5  # the window gave some back
+    with pytest.raises(InvalidArgumentError, match=r"\(num_blocks=6 for each group of layers\)"):
+        llm.generate([text(40)], use_tqdm=False)
 
 
 @pytest.mark.parametrize("option", ["sinks", "alibi_slopes"])
