@@ -15,25 +15,25 @@ from pagedkv.errors import CheckpointError
 TYPE = "rope_type"
 THETA = "rope_theta"
 ORIGINAL = "original_max_position_embeddings"
-_PARTIAL = "partial_rotary_factor"
+PARTIAL = "partial_rotary_factor"
 _TOP_LEVEL = ("rope_scaling", "rope_parameters", THETA)
-_COMMON = (TYPE, "type", THETA, _PARTIAL)
+_COMMON = (TYPE, "type", THETA, PARTIAL)
 
 
 def gather_rope_keys(config: Settings, keys_of_type: Mapping[str, Collection[str]]) -> Settings:
     """One block, with a checked type and base. `keys_of_type` has what else each type reads."""
-    _warn_of_misspellings(config)
+    warn_of_misspellings(config)
     scaling, parameters = _block(config, "rope_scaling"), _block(config, "rope_parameters")
     block = scaling if scaling.values else parameters
     places = [block, config, parameters]
     for place in places:
-        if place.number(_PARTIAL, 1) != 1:
-            raise place.wrong(_PARTIAL, "1")
+        if place.number(PARTIAL, 1) != 1:
+            raise place.wrong(PARTIAL, "1")
     kind = block.get(TYPE, block.get("type", "default"))
     if not isinstance(kind, str) or kind not in keys_of_type:
         key = "type" if block.get(TYPE) is None else TYPE
         raise block.wrong(key, f"one of {', '.join(keys_of_type)}")
-    chosen = block.values | {TYPE: kind, "type": kind, THETA: _base(places), _PARTIAL: 1}
+    chosen = block.values | {TYPE: kind, "type": kind, THETA: _base(places), PARTIAL: 1}
     if unread := [key for key in _given(block) if key not in (*_COMMON, *keys_of_type[kind])]:
         warn(f"{block.source}: the type {kind!r} does not read {', '.join(unread)}")
     if ORIGINAL in keys_of_type[kind] and config.get(ORIGINAL) is not None:
@@ -48,7 +48,7 @@ def gather_rope_keys(config: Settings, keys_of_type: Mapping[str, Collection[str
     return Settings(chosen, block.source)
 
 
-def _warn_of_misspellings(config: Settings) -> None:
+def warn_of_misspellings(config: Settings) -> None:
     for key in _given(config):
         close = difflib.get_close_matches(key.lower(), _TOP_LEVEL, n=1, cutoff=0.9)
         if close and key not in close:

@@ -106,11 +106,15 @@ def _untie_if_head_differs(
     """Fine-tuning can untie the head and leave the config as it was; the weights know better."""
     if stored[HEAD].equals(stored[EMBEDDING]):
         return config
+    warn_of_untied(folder, HEAD, EMBEDDING)
+    return dataclasses.replace(config, tied_embeddings=False)
+
+
+def warn_of_untied(folder: Path, head: str, embedding: str) -> None:
     warn(
-        f"{folder / CONFIG} sets tie_word_embeddings, but {HEAD} differs from {EMBEDDING}. "
+        f"{folder / CONFIG} sets tie_word_embeddings, but {head} differs from {embedding}. "
         "Both are used as they are stored"
     )
-    return dataclasses.replace(config, tied_embeddings=False)
 
 
 def _check(parts: Mapping[str, Tensor], stored: Mapping[str, StoredTensor], folder: Path) -> None:

@@ -20,9 +20,14 @@ def longest_sequence(config: Any) -> int:
     length = next((each for each in lengths if isinstance(each, int) and each > 0), None)
     if length is None:
         raise CheckpointError(f"its config sets no {_LENGTH_KEYS[0]}")
-    parameters = getattr(config, "rope_parameters", None) or {}
-    by_layer_type = [each for each in parameters.values() if isinstance(each, dict)]
-    return min(_limit(each, length) for each in by_layer_type or [parameters])
+    blocks = rope_blocks(getattr(config, "rope_parameters", None))
+    return min(_limit(block, length) for block in blocks)
+
+
+def rope_blocks(parameters: dict[str, Any] | None) -> list[dict[str, Any]]:
+    """One for each layer type, or one for all."""
+    parameters = parameters or {}
+    return [each for each in parameters.values() if isinstance(each, dict)] or [parameters]
 
 
 def fix_frequencies(model: nn.Module) -> None:
@@ -38,7 +43,8 @@ def fix_frequencies(model: nn.Module) -> None:
 
 def _limit(parameters: dict[str, Any], length: int) -> int:
     kind = parameters.get("rope_type")
-    if kind == "longrope":
+    # PhiMoE changes its scale at that length, with any type of scaling.
+    if kind == "longrope" or (kind != "default" and "long_mscale" in parameters):
         return min(length, parameters[_ORIGINAL])
     if kind == "yarn" and parameters.get("factor"):
         return max(length, int(parameters.get(_ORIGINAL, length) * parameters["factor"]))

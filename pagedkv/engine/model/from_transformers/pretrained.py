@@ -3,7 +3,9 @@
 import contextlib
 import itertools
 import re
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,16 +15,18 @@ from transformers.models.auto import modeling_auto
 
 from pagedkv.engine.model.checkpoint import Checkpoint, describe
 from pagedkv.engine.model.config import class_names, refuse_other_weights
+from pagedkv.engine.model.from_transformers.config_file import check_rope_keys, plain_copy
 from pagedkv.engine.model.settings import Settings
 from pagedkv.engine.model.stored import StoredTensor, open_tensors
-from pagedkv.engine.model.weights import FLOAT_FORMATS, not_float
+from pagedkv.engine.model.weights import FLOAT_FORMATS, not_float, warn_of_untied
 from pagedkv.errors import CheckpointError, PagedKVError
 
 _AUTO_CLASSES = {
     "AutoModelForCausalLM": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     "AutoModelForImageTextToText": modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
 }
-_OLD_BUFFERS = ("inv_freq", ".attn.bias", ".masked_bias")  # older releases saved them
+# Older releases saved these.
+_OLD_BUFFERS = ("inv_freq", ".attn.bias", ".attention.bias", ".masked_bias")
 
 
 class Pretrained:
@@ -33,20 +37,23 @@ class Pretrained:
         self._checkpoint = checkpoint
         text_class = _text_class(given)
         auto_class = None if text_class else _auto_class(given, trust_remote_code)
-        if trust_remote_code and given.get("auto_map"):
+        with_code = bool(trust_remote_code and given.get("auto_map"))
+        if with_code:
             checkpoint.fetch_code()
-        with _blaming(given.source), torch.device("meta"):
+        copy = plain_copy(checkpoint.folder, given, with_code=with_code)
+        with _blaming(given.source), copy as folder, torch.device("meta"):
             if auto_class is None:
-                config = text_class.config_class.from_pretrained(checkpoint.folder)
+                config = text_class.config_class.from_pretrained(folder)
                 self._empty = text_class._from_config(config)
             else:
-                trust = {"trust_remote_code": trust_remote_code}
-                config = transformers.AutoConfig.from_pretrained(checkpoint.folder, **trust)
+                trust = {"trust_remote_code": with_code}  # for `None`, transformers would ask
+                config = transformers.AutoConfig.from_pretrained(folder, **trust)
                 self._empty = getattr(transformers, auto_class).from_config(config, **trust)
         if config.is_encoder_decoder:
             raise CheckpointError(
                 f"{type(self._empty).__name__} is not supported: it has an encoder"
             )
+        check_rope_keys(given, self._empty)
         self.config = Settings(config.to_dict(), given.source)  # with transformers' defaults
 
     def random(self, device: torch.device, dtype: torch.dtype, seed: int) -> nn.Module:
@@ -63,6 +70,7 @@ class Pretrained:
         folder = self._checkpoint.folder
         with open_tensors(self._checkpoint.weight_files()) as stored:
             _refuse_integer_weights(self._empty, stored)
+            _refuse_missing_experts(stored, folder)
             with _blaming(f"the weights in {folder}"), torch.random.fork_rng([]):
                 model, report = type(self._empty).from_pretrained(
                     None,
@@ -71,8 +79,10 @@ class Pretrained:
                     dtype=dtype,
                     ignore_mismatched_sizes=True,  # to name them below
                     output_loading_info=True,
+                    use_kernels=False,  # it would fetch them from the hub, and for the CPU
                 )
         _check_report(model, report, _drop_other_modalities(model), str(folder))
+        _warn_if_untied(self._empty, model, folder)
         if device.type == "cpu":  # or else the weights would follow any change to the mapped files
             for tensor in itertools.chain(model.parameters(), model.buffers()):
                 tensor.data = tensor.data.clone()
@@ -130,6 +140,29 @@ def _refuse_integer_weights(model: nn.Module, stored: Mapping[str, StoredTensor]
         is_weight = name.rpartition(".")[2] in floats and not name.endswith(_OLD_BUFFERS)
         if is_weight and tensor.format not in FLOAT_FORMATS:
             raise not_float(tensor)
+
+
+def _refuse_missing_experts(stored: Collection[str], folder: Path) -> None:
+    """transformers stacks a layer's experts in order, and cannot say which one it lacked."""
+    found = defaultdict(list)
+    for name in stored:
+        if match := re.fullmatch(r"(.*\.experts)\.(\d+)\.(.*)", name):
+            found[match[1]].append((int(match[2]), match[3]))
+    for layer, pairs in found.items():
+        numbers, parts = zip(*pairs, strict=True)
+        for number, part in itertools.product(range(len(set(numbers))), sorted(set(parts))):
+            if (name := f"{layer}.{number}.{part}") not in stored:
+                raise CheckpointError(f"the weight {name} is missing from {folder}")
+
+
+def _warn_if_untied(empty: nn.Module, loaded: nn.Module, folder: Path) -> None:
+    """transformers keeps both of two stored matrices that differ, though the config ties them."""
+    weights = dict(loaded.named_parameters(remove_duplicate=False))
+    first_names: dict[int, str] = {}
+    for name, weight in empty.named_parameters(remove_duplicate=False):
+        first = first_names.setdefault(id(weight), name)
+        if weights.get(name) is not weights.get(first):
+            warn_of_untied(folder, name, first)
 
 
 def _check_report(
