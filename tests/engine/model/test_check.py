@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from pagedkv.engine.model import KVSpec, StateSpec, load_model
 from pagedkv.engine.recurrent import causal_conv
@@ -107,6 +108,22 @@ def test_a_right_model_passes_and_is_left_as_it_was(make, dtype):
     model = make().to(dtype)
     assert load_model(model).model is model
     assert not any(each._forward_hooks or each._forward_pre_hooks for each in model.modules())
+
+
+class TensorCores(TorchFunctionMode):
+    """As with TF32: all but the smallest float32 products keep 10 bits of their inputs."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func is nn.functional.linear and len(args[0]) >= 8:
+            args = (*(x.half().float() for x in args[:2]), *args[2:])
+        return func(*args, **kwargs or {})
+
+
+def test_float32_products_of_less_precision_get_no_right_model_refused():
+    with TensorCores():
+        load_model(Own())
+        with pytest.raises(InvalidArgumentError, match="place in the batch"):
+            load_model(Own(place_in_batch))
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from pagedkv.engine.model.check.dense import DenseRunner, Piece
 from pagedkv.engine.model.check.mixing import first_mixer, recording
@@ -27,6 +28,7 @@ NOISE_MARGIN = 5
 BLIND = 0.5  # a tolerance at which the check shows nothing
 MIN_JITTER = 1e-5
 MASKED_LOGIT = 1e4
+PROBE_SIZE = 128  # a product large enough for tensor cores
 
 
 def check_model(
@@ -44,7 +46,7 @@ def check_model(
     """
     module = model if module is None else module
     with _undisturbed(device):
-        trial = _Trial(model, device, dtype, type(module).__name__)
+        trial = _Trial(model, device, _precision(device, dtype), type(module).__name__)
         if trial.whole.isnan().any():
             warn(f"{type(module).__name__} could not be checked, since it gives NaN logits")
         else:
@@ -114,6 +116,18 @@ class _Trial:
         jitter = max(torch.finfo(self._dtype).eps, MIN_JITTER)
         [shaken] = self._runner(jitter=jitter).step([Piece(0, 0, self.tokens)])
         return NOISE_MARGIN * _error(self.whole, shaken)
+
+
+def _precision(device: torch.device, dtype: torch.dtype) -> torch.dtype:
+    """A host may let float32 products round their inputs: TF32 keeps as many bits as float16."""
+    if dtype != torch.float32:
+        return dtype
+    identity = torch.eye(PROBE_SIZE, device=device, dtype=dtype)
+    for kind in (torch.float32, torch.float16):
+        probe = torch.full_like(identity, 1 + torch.finfo(kind).eps)
+        if torch.equal(functional.linear(probe, identity), probe):
+            return kind
+    return torch.bfloat16
 
 
 def _error(ours: Tensor, theirs: Tensor) -> float:
