@@ -14,7 +14,7 @@ from torch import nn
 from transformers.models.auto import modeling_auto
 
 from pagedkv.engine.model.checkpoint import Checkpoint, describe
-from pagedkv.engine.model.config import class_names, refuse_other_weights
+from pagedkv.engine.model.config import class_names, refuse_other_weights, with_text_part
 from pagedkv.engine.model.from_transformers.config_file import check_rope_keys, plain_copy
 from pagedkv.engine.model.settings import Settings
 from pagedkv.engine.model.stored import StoredTensor, open_tensors
@@ -41,7 +41,9 @@ class Pretrained:
         if with_code:
             checkpoint.fetch_code()
         copy = plain_copy(checkpoint.folder, given, with_code=with_code)
-        with _blaming(given.source), copy as folder, torch.device("meta"):
+        is_scaled = any(part.get("rope_scaling") for part in with_text_part(given))
+        subject = f"{given.source} with its rope_scaling" if is_scaled else given.source
+        with _blaming(subject), copy as folder, torch.device("meta"):
             if auto_class is None:
                 config = text_class.config_class.from_pretrained(folder)
                 self._empty = text_class._from_config(config)

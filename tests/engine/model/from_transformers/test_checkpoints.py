@@ -106,6 +106,7 @@ def test_a_key_that_has_no_effect_gets_a_warning(save, edits, named):
         ("olmo2", {"rope_parameters": {"rope_theta": "1e4"}}, "rope_theta"),
         ("olmo2", {"rope_scaling": "yarn"}, "rope_scaling"),
         ("olmo2", {"configuration_files": ["config.4.0.json"]}, "configuration_files"),
+        ("olmo2", {"rope_scaling": {"rope_type": "yarm"}}, "rope_scaling.*yarm"),
         ("gpt2", {"rope_scaling": YARN}, "rope_scaling"),
     ],
 )
