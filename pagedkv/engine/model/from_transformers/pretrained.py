@@ -72,17 +72,20 @@ class Pretrained:
         folder = self._checkpoint.folder
         with open_tensors(self._checkpoint.weight_files()) as stored:
             _refuse_integer_weights(self._empty, stored)
-            _refuse_missing_experts(stored, folder)
-            with _blaming(f"the weights in {folder}"), torch.random.fork_rng([]):
-                model, report = type(self._empty).from_pretrained(
-                    None,
-                    config=self._empty.config,
-                    state_dict={name: tensor.read() for name, tensor in stored.items()},
-                    dtype=dtype,
-                    ignore_mismatched_sizes=True,  # to name them below
-                    output_loading_info=True,
-                    use_kernels=False,  # it would fetch them from the hub, and for the CPU
-                )
+            try:
+                with _blaming(f"the weights in {folder}"), torch.random.fork_rng([]):
+                    model, report = type(self._empty).from_pretrained(
+                        None,
+                        config=self._empty.config,
+                        state_dict={name: tensor.read() for name, tensor in stored.items()},
+                        dtype=dtype,
+                        ignore_mismatched_sizes=True,  # to name them below
+                        output_loading_info=True,
+                        use_kernels=False,  # it would fetch them from the hub, and for the CPU
+                    )
+            except CheckpointError:
+                _refuse_missing_experts(stored, folder)
+                raise
         _check_report(model, report, _drop_other_modalities(model), str(folder))
         _warn_if_untied(self._empty, model, folder)
         if device.type == "cpu":  # or else the weights would follow any change to the mapped files

@@ -158,6 +158,12 @@ def test_a_missing_part_of_an_expert_is_named(save, expert):
         module_of(folder)
 
 
+def test_experts_in_a_layer_that_is_not_used_may_be_incomplete(save):
+    folder, name = save("qwen3_moe"), "mtp.layers.0.mlp.experts.1.up_proj.weight"
+    edit_weights(folder, lambda weights: weights.update({name: torch.ones(2)}))
+    module_of(folder)
+
+
 def test_a_causal_mask_that_an_older_release_saved(save):
     folder, name = save("gpt_neox"), "gpt_neox.layers.0.attention.bias"
     edit_weights(folder, lambda weights: weights.update({name: torch.ones(1, 1, 8, 8).bool()}))
