@@ -43,7 +43,7 @@ class Pretrained:
         copy = plain_copy(checkpoint.folder, given, with_code=with_code)
         is_scaled = any(part.get("rope_scaling") for part in with_text_part(given))
         subject = f"{given.source} with its rope_scaling" if is_scaled else given.source
-        with _blaming(subject), copy as folder, torch.device("meta"):
+        with _blaming(subject, *with_text_part(given)), copy as folder, torch.device("meta"):
             if auto_class is None:
                 config = text_class.config_class.from_pretrained(folder)
                 self._empty = text_class._from_config(config)
@@ -192,10 +192,15 @@ def _check_report(
 
 
 @contextlib.contextmanager
-def _blaming(subject: str) -> Iterator[None]:
+def _blaming(subject: str, *configs: Settings) -> Iterator[None]:
     try:
         yield
     except (PagedKVError, MemoryError):
         raise
     except Exception as error:  # a model's code checks its config in its own way, if at all
+        unknown = error.args if isinstance(error, KeyError) else ()
+        for config in configs:
+            for key, value in config.values.items():
+                if isinstance(value, str) and value in unknown:
+                    raise config.wrong(key, "a name that transformers knows") from error
         raise CheckpointError(f"transformers cannot load {subject}: {describe(error)}") from error

@@ -107,6 +107,7 @@ def test_a_key_that_has_no_effect_gets_a_warning(save, edits, named):
         ("olmo2", {"rope_scaling": "yarn"}, "rope_scaling"),
         ("olmo2", {"configuration_files": ["config.4.0.json"]}, "configuration_files"),
         ("olmo2", {"rope_scaling": {"rope_type": "yarm"}}, "rope_scaling.*yarm"),
+        ("olmo2", {"hidden_act": "SILU"}, "hidden_act.*SILU"),
         ("gpt2", {"rope_scaling": YARN}, "rope_scaling"),
     ],
 )
