@@ -34,13 +34,15 @@ def every_kernel():
 def sinks_and_alibi():
     """No Hopper kernel takes these, so the choice is left as it is."""
     triton_backend.why_unavailable = lambda device: None
-    options = {"sinks": torch.ones(8), "alibi_slopes": torch.ones(8), "return_lse": True, **TRITON}
+    options = {"sinks": torch.ones(8), "alibi_slopes": torch.ones(8), **TRITON}
     shape = {"heads": (8, 2), "dims": (128, 128), "dtype": torch.bfloat16}
     batch = make_batch("cpu", [40, 9], **shape)
     plan = make_plan(batch, max_seq_len=2**20, share_prefixes=True)
     plan.update(batch.block_tables, batch.seq_lens)
-    paged_decode(*batch.decode, plan=plan, **options)
-    paged_prefill(*make_batch("cpu", [40, 9], [20, 2], **shape).prefill, **options)
+    prompts = make_batch("cpu", [40, 9], [20, 2], **shape)
+    for return_lse in False, True:
+        paged_decode(*batch.decode, plan=plan, return_lse=return_lse, **options)
+        paged_prefill(*prompts.prefill, return_lse=return_lse, **options)
 
 
 def decode_and_prefill(heads, dims, dtype=torch.bfloat16, **options):

@@ -110,7 +110,7 @@ def _reduce_tiles(
 
         token, head = merge.first_token + pair // L.num_heads, pair % L.num_heads
         if results.sinks is not None:
-            share, merged_lse = add_sink(merged_lse, tl.load(results.sinks + head))
+            share, merged_lse = add_sink(merged_lse, tl.load(results.sinks[0] + head))
             merged *= share
         elements = locate(out, 0, token, head) + dims.to(tl.int64) * out.dim
         tl.store(elements, merged.to(out.data.dtype.element_ty), mask=dims < L.v_head_dim)

@@ -19,7 +19,7 @@ def store_result(
     outer, token, head = where
     out, lse = result
     if results.sinks is not None:
-        share, lse = add_sink(lse, tl.load(results.sinks + head, mask=valid, other=0.0))
+        share, lse = add_sink(lse, tl.load(results.sinks[0] + head, mask=valid, other=0.0))
         out *= share[:, None]
     store_heads(results.out, locate(results.out, outer, token, head), valid, out, L.v_head_dim)
     if results.lse is not None:

@@ -34,7 +34,9 @@ class Operands(NamedTuple):
 class Results(NamedTuple):
     out: View
     lse: View | None
-    sinks: Any = None  # [heads]
+    # [heads], in a tuple of its own. Triton 3.6 forgets the constants of the views, such as a
+    # stride of 1, if a kernel's argument has a bare pointer beside them.
+    sinks: tuple[Any] | None = None
 
 
 class Keys(NamedTuple):

@@ -37,7 +37,7 @@ def qkv_with_fixed_pages(call: Call) -> Operands:
 
 def results(call: Call) -> Results:
     lse = None if call.lse is None else view(call.lse[..., None])
-    return Results(view(call.out), lse, call.sinks)
+    return Results(view(call.out), lse, None if call.sinks is None else (call.sinks,))
 
 
 def table_stride(call: Call) -> int:
