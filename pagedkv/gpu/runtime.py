@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib.util
 import threading
 import warnings
 from collections.abc import Iterator
@@ -44,6 +45,11 @@ _recorder = _Recorder()
 
 # Enough SMs that tests in the interpreter split their work as a GPU would.
 INTERPRETER = Hardware("interpreter", num_sms=8, shared_memory=227 * 1024, capability=0)
+
+
+def has_triton(device: torch.device) -> bool:
+    """Whether `device` is a GPU, and Triton is installed."""
+    return device.type == "cuda" and importlib.util.find_spec("triton") is not None
 
 
 @functools.cache

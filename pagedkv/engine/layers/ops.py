@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import importlib.util
 from types import ModuleType
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from pagedkv.engine.layers import reference
 from pagedkv.engine.layers.values import Linear, Norm, Rope, Scale
+from pagedkv.gpu import runtime
 
 
 def linear(x: Tensor, projection: Linear) -> Tensor:
@@ -67,6 +67,6 @@ def rope_and_write_kv(
 @functools.cache
 def implementation(device: torch.device) -> ModuleType:
     """`fused` on a GPU with Triton installed, else `reference`. Both have the same functions."""
-    if device.type == "cuda" and importlib.util.find_spec("triton"):
+    if runtime.has_triton(device):
         return importlib.import_module("pagedkv.engine.layers.fused")
     return reference

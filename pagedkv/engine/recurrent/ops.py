@@ -6,13 +6,13 @@ which is updated in place. An entry with no tokens touches nothing, and padding 
 
 import functools
 import importlib
-import importlib.util
 from types import ModuleType
 
 import torch
 from torch import Tensor
 
 from pagedkv.engine.recurrent import reference
+from pagedkv.gpu import runtime
 
 
 def causal_conv(
@@ -57,6 +57,6 @@ def gated_delta_rule(
 
 @functools.cache
 def _implementation(device: torch.device) -> ModuleType:
-    if device.type == "cuda" and importlib.util.find_spec("triton"):
+    if runtime.has_triton(device):
         return importlib.import_module("pagedkv.engine.recurrent.launch")
     return reference

@@ -1,6 +1,5 @@
 """Choose the next token of each running completion, without the host's help."""
 
-import importlib.util
 from collections.abc import Callable, Sequence
 
 import torch
@@ -9,6 +8,7 @@ from pagedkv.engine.sampling import reference
 from pagedkv.engine.sampling.layout import Column
 from pagedkv.engine.sampling.rows import RowSetup, RowTables
 from pagedkv.errors import InvalidArgumentError
+from pagedkv.gpu import runtime
 
 
 class Sampler:
@@ -29,7 +29,7 @@ class Sampler:
         """By default a GPU uses the kernels. Only they can be captured in a CUDA graph."""
         device = torch.device(device)
         if use_triton is None:
-            use_triton = device.type == "cuda" and importlib.util.find_spec("triton") is not None
+            use_triton = runtime.has_triton(device)
         self._num_rows = num_rows
         self._tables = RowTables(num_rows, vocab_size, device)
         self._sample: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
