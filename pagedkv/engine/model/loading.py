@@ -83,10 +83,9 @@ def load_model(
         return _load_toy(tokenizer, device, asked_dtype)
     checkpoint = Checkpoint(os.fspath(model), revision)
     dummy_seed = seed if load_format == "dummy" else None
-    common = (checkpoint, tokenizer, device, asked_dtype, dummy_seed)
-    if model_impl == "transformers" or (
-        model_impl == "auto" and not has_decoder(checkpoint.config())
-    ):
+    given = checkpoint.config()
+    common = (checkpoint, given, tokenizer, device, asked_dtype, dummy_seed)
+    if model_impl == "transformers" or (model_impl == "auto" and not has_decoder(given)):
         return _load_with_transformers(*common, trust_remote_code, enforce_eager)
     return _load_checkpoint(*common)
 
@@ -103,12 +102,13 @@ def _load_toy(tokenizer: Any, device: torch.device, dtype: torch.dtype | None) -
 
 def _load_checkpoint(
     checkpoint: Checkpoint,
+    given: Settings,
     tokenizer: Any,
     device: torch.device,
     dtype: torch.dtype | None,
     dummy_seed: int | None,
 ) -> LoadedModel:
-    config = read_config(checkpoint.config())
+    config = read_config(given)
     generation_config = checkpoint.optional_settings(GENERATION_CONFIG)
     eos_token_ids = config.eos_token_ids + generation_config.token_ids("eos_token_id")
     if tokenizer is None:
@@ -125,6 +125,7 @@ def _load_checkpoint(
 
 def _load_with_transformers(
     checkpoint: Checkpoint,
+    given: Settings,
     tokenizer: Any,
     device: torch.device,
     dtype: torch.dtype | None,
@@ -134,7 +135,6 @@ def _load_with_transformers(
 ) -> LoadedModel:
     from pagedkv.engine.model.from_transformers import Pretrained, adapt
 
-    given = checkpoint.config()
     pretrained = Pretrained(checkpoint, given, trust_remote_code)
     generation_config = checkpoint.optional_settings(GENERATION_CONFIG)
     eos_token_ids = _eos_token_ids(pretrained.config, generation_config)
