@@ -85,6 +85,26 @@ def test_preemption(name, prefix_caching):
     assert llm.llm_engine.stats().num_preemptions or name == "state alone"  # it never grows
 
 
+@pytest.mark.parametrize("name", MODELS)
+def test_an_fp8_cache_only_rounds_k_and_v(name):
+    class Rounding(Layered):
+        def forward(self, token_ids, positions, attend):
+            def rounded(layer, q, *kv, **options):
+                kv = (x if x is None else x.to(torch.float8_e4m3fn).to(x.dtype) for x in kv)
+                return attend(layer, q, *kv, **options)
+
+            rounded.state = attend.state
+            return super().forward(token_ids, positions, rounded)
+
+    def logprobs(model, **options):
+        params = SamplingParams(max_tokens=6, logprobs=0, seed=0)
+        outputs = LLM(model, **SMALL, **options).generate(PROMPTS, params, use_tqdm=False)
+        return [output.outputs[0].cumulative_logprob for output in outputs]
+
+    ours = logprobs(Layered(*MODELS[name]), kv_cache_dtype="fp8")
+    assert ours == pytest.approx(logprobs(Rounding(*MODELS[name])), abs=1e-3)
+
+
 def run_on_triton(monkeypatch, device, specs, prompts, **options):
     """Sharing prefixes pays from one block up, so steps with and without it both run."""
     monkeypatch.setattr(tiles, "MIN_GAIN_BYTES", 0)
