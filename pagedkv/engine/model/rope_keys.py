@@ -33,7 +33,7 @@ def gather_rope_keys(config: Settings, keys_of_type: Mapping[str, Collection[str
     if not isinstance(kind, str) or kind not in keys_of_type:
         key = "type" if block.get(TYPE) is None else TYPE
         raise block.wrong(key, f"one of {', '.join(keys_of_type)}")
-    chosen = block.values | {TYPE: kind, "type": kind, THETA: _base(places), PARTIAL: 1}
+    chosen = block.values | {TYPE: kind, "type": kind, THETA: read_base(*places), PARTIAL: 1}
     if unread := [key for key in _given(block) if key not in (*_COMMON, *keys_of_type[kind])]:
         warn(f"{block.source}: the type {kind!r} does not read {', '.join(unread)}")
     if ORIGINAL in keys_of_type[kind] and config.get(ORIGINAL) is not None:
@@ -62,7 +62,8 @@ def _block(config: Settings, name: str) -> Settings:
     return block
 
 
-def _base(places: list[Settings]) -> float:
+def read_base(*places: Settings) -> float:
+    """From the first place that gives one."""
     place = next((each for each in places if each.get(THETA) is not None), places[0])
     base = place.number(THETA, 10_000)
     if base <= 1:

@@ -11,7 +11,7 @@ from typing import Any
 from pagedkv.engine.model.checkpoint import CONFIG
 from pagedkv.engine.model.config import DTYPE_NAMES, with_text_part
 from pagedkv.engine.model.from_transformers.positions import rope_blocks
-from pagedkv.engine.model.rope_keys import PARTIAL, THETA, TYPE, warn_of_misspellings
+from pagedkv.engine.model.rope_keys import PARTIAL, THETA, TYPE, read_base, warn_of_misspellings
 from pagedkv.engine.model.settings import Settings, warn
 
 # The engine chooses the kernels. These keys can also name code on the hub, which would then run.
@@ -63,7 +63,8 @@ def _plain(config: Settings) -> dict[str, Any]:
         for name in ("rope_scaling", "rope_parameters")
     )
     for block in config.values, scaling, *rope_blocks(parameters):
-        _check_base(Settings(block, config.source))
+        if not isinstance(block.get(THETA), list | dict):
+            read_base(Settings(block, config.source))  # to refuse a wrong one
     if config.section("text_config").get("rope_parameters"):
         values.pop("rope_scaling", None)  # only the text part's counts
     elif scaling and parameters:  # transformers would drop the saved block, and the base with it
@@ -72,12 +73,6 @@ def _plain(config: Settings) -> dict[str, Any]:
         kind = {TYPE: scaling["type"]} if "type" in scaling else {}
         values["rope_scaling"] = kept | kind | scaling
     return values
-
-
-def _check_base(place: Settings) -> None:
-    is_one_value = not isinstance(place.get(THETA), list | dict | None)
-    if is_one_value and place.number(THETA) <= 1:
-        raise place.wrong(THETA, "above 1")
 
 
 def _warn_if_ignored(place: Settings, used: list[dict[str, Any]]) -> None:
