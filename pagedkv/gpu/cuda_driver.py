@@ -118,6 +118,8 @@ class Launches:
                 else:
                     places[index] = ctypes.addressof(value)
             self._calls.append((ctypes.byref(config), c_void_p(launch.kernel.function), places))
+        for *_, tensor_map in self._maps:
+            tensor_map.locate()  # which may refuse
         self._kernels = [launch.kernel for launch in launches]  # whose modules must stay loaded
         self._launch = _library().cuLaunchKernelEx
 

@@ -3,6 +3,7 @@
 import copy
 import functools
 import os
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -29,7 +30,7 @@ def bind(
     launches = [each._replace(arguments=_substitute(each.arguments, pointers)) for each in launches]
     count = len(moving)
     device = moving[0].get_device()
-    run = cuda_driver.Launches(launches, device) if _uses_driver() else _through_triton(launches)
+    run = _runner(launches, device)
 
     def launch(addresses: list[int]) -> None:
         table[:count] = addresses
@@ -38,14 +39,27 @@ def bind(
     return launch
 
 
+def _runner(launches: Sequence[Launch], device: int) -> Callable[[], None]:
+    wanted = _wanted()
+    if wanted != "triton":
+        try:
+            return cuda_driver.Launches(launches, device)
+        except BackendError as refusal:
+            if wanted == "driver":
+                raise
+            message = f"{refusal}. Triton's launcher gives the same results, in more host time"
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+    return _through_triton(launches)
+
+
 @functools.cache
-def _uses_driver() -> bool:
-    wanted = os.environ.get(VARIABLE) or "triton"
-    if wanted not in ("triton", "driver"):
-        raise BackendError(f"{VARIABLE} must be 'triton' or 'driver', not {wanted!r}")
+def _wanted() -> str:
+    wanted = os.environ.get(VARIABLE) or "auto"
+    if wanted not in ("auto", "triton", "driver"):
+        raise BackendError(f"{VARIABLE} must be 'auto', 'triton' or 'driver', not {wanted!r}")
     if wanted == "driver" and torch.version.hip:
         raise BackendError(f"{VARIABLE}=driver needs an NVIDIA card")
-    return wanted == "driver"
+    return "triton" if torch.version.hip else wanted
 
 
 def _through_triton(launches: Sequence[Launch]) -> Callable[[], None]:

@@ -22,7 +22,9 @@ def test_the_driver_gets_the_same_bytes(launcher, tmp_path):
     root = Path(__file__).parents[2]
     result = subprocess.run(command, env=env, cwd=root, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-4000:]
-    assert {"hopper_prefill", "mla_split_kernel", "cascade_kernel"} <= {*result.stdout.split()}
+    assert {"hopper_prefill", "hopper_split", "mla_split_kernel", "cascade_kernel"} <= {
+        *result.stdout.split()
+    }
 
 
 def outcome(function, args, options):
@@ -36,7 +38,7 @@ def outcome(function, args, options):
 @pytest.mark.gpu
 @pytest.mark.parametrize("make", calls.EVERY)
 def test_the_card_gives_the_same_bits(launcher, make, device, monkeypatch):
-    monkeypatch.setattr(launchers, "_uses_driver", lambda: launcher == "driver")
+    monkeypatch.setattr(launchers, "_wanted", lambda: launcher)
     for seed in range(5):
         with torch.cuda.stream(torch.cuda.Stream()):
             function, args, options = make(device, seed)

@@ -30,7 +30,7 @@ class Kernel:
 @pytest.fixture
 def kernel(monkeypatch):
     monkeypatch.setattr(prepared, "_is_on_current_gpu", lambda value: True)
-    monkeypatch.setattr(launchers, "_uses_driver", lambda: False)
+    monkeypatch.setattr(launchers, "_wanted", lambda: "triton")
     return Kernel()
 
 
@@ -160,5 +160,24 @@ def test_no_tensor_is_kept_alive_and_signatures_are_bounded(kernel, monkeypatch)
 
 def test_an_unknown_launcher_is_refused(monkeypatch):
     monkeypatch.setenv(launchers.VARIABLE, "fast")
-    with pytest.raises(BackendError, match="PAGEDKV_LAUNCHER must be 'triton' or 'driver'"):
-        launchers._uses_driver.__wrapped__()
+    with pytest.raises(BackendError, match="PAGEDKV_LAUNCHER must be 'auto', 'triton' or 'driver'"):
+        launchers._wanted.__wrapped__()
+
+
+def test_what_the_driver_refuses_goes_through_triton_with_a_warning(kernel, monkeypatch):
+    def refuse(launches, device):
+        raise BackendError("an unknown parameter")
+
+    monkeypatch.setattr(launchers.cuda_driver, "Launches", refuse)
+    monkeypatch.setattr(launchers, "_wanted", lambda: "auto")
+    operator, x = make_operator(kernel), torch.zeros(4)
+    operator(x)
+    with pytest.warns(RuntimeWarning, match="an unknown parameter"):
+        operator(x)
+    operator(x)
+    assert (kernel.decisions, len(kernel.launches)) == (2, 3)
+
+    monkeypatch.setattr(launchers, "_wanted", lambda: "driver")
+    operator(x, 1)
+    with pytest.raises(BackendError, match="an unknown parameter"):
+        operator(x, 1)
