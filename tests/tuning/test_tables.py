@@ -2,6 +2,7 @@ import json
 import os
 import re
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,7 +15,6 @@ from pagedkv.gpu import runtime
 from pagedkv.tuning.cases import Case
 from pagedkv.tuning.inputs import Inputs
 
-SHIPPED = sorted(table.SHIPPED.glob("*.json"))
 CARD = runtime.Hardware("Maker G1 (80GB)", 132, 227 * 1024, 90)
 SHAPE = HeadShape(32, 8, 128, 128, torch.bfloat16, torch.bfloat16)
 OTHER = SHAPE._replace(kv_dtype=torch.float8_e4m3fn)
@@ -90,13 +90,6 @@ def test_a_fixed_split_count_serves_no_longer_or_fewer_rows():
     assert {size: tuned.decode_tiles(CARD, SHAPE, *size).num_splits for size in wanted} == wanted
 
 
-def test_the_users_entries_come_before_the_shipped_ones():
-    table.merge(table.shipped_path(CARD.name), [entry(A, 64), entry(B, shape=OTHER)])
-    save(entry(C, 1))
-    assert tuned.decode_tiles(CARD, SHAPE, 64, 1024) == C
-    assert tuned.decode_tiles(CARD, OTHER, 64, 1024) == B
-
-
 def test_files_are_read_once():
     path = save(entry(A))
     assert tuned.decode_tiles(CARD, SHAPE, 1, 1) == A
@@ -132,7 +125,6 @@ DAMAGE = [
 
 @pytest.mark.parametrize(("good", "bad"), DAMAGE)
 def test_a_damaged_file_gives_one_warning_with_its_name_and_the_rule(good, bad):
-    table.merge(table.shipped_path(CARD.name), [entry(B)])
     path = save(entry(A))
     damaged = path.read_text().replace(good, bad).encode(errors="surrogateescape")
     path.write_bytes(damaged)
@@ -160,17 +152,8 @@ def test_a_plan_and_a_call_that_are_nearest_to_different_entries_agree(device):
     assert inputs.error(out) < 0.005
 
 
-@pytest.mark.parametrize("path", SHIPPED, ids=lambda path: path.stem)
-def test_a_shipped_table_is_current_and_never_causes_a_compile_after_warm_up(path):
-    kernels = {}
+def test_a_file_of_format_1_opens_whole():
+    path = Path(__file__).with_name("format_1.json")
     for each, fields in zip(table.read(path), json.loads(path.read_text())["entries"], strict=True):
-        if each.tiles is not None:
-            assert tuple(fields["tiles"]) == each.tiles._fields
-        if each.operator == "decode":
-            settings = each.tiles or rules.decode_rule(CARD, each.shape)
-            assert settings.num_splits is None
-            at_run_time = ("programs_per_sm", "min_keys", "pack", "reduce_programs_per_sm")
-            compiled = settings._replace(**dict.fromkeys(at_run_time, 0))
-        else:
-            compiled = each.tiles
-        assert kernels.setdefault((each.operator, each.shape), compiled) == compiled
+        assert (each.batch_size, each.length) == (fields["batch_size"], fields["length"])
+        assert (each.tiles and each.tiles._asdict()) == fields["tiles"]

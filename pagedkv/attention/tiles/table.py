@@ -14,7 +14,6 @@ from pagedkv.attention.tiles.rules import DecodeTiles, HeadShape, PrefillTiles
 from pagedkv.errors import PagedKVError
 
 FORMAT = 1  # raise it when a setting is added, removed or changes its meaning
-SHIPPED = Path(__file__).parent / "tables"
 MAX_SETTING = 2**16
 
 Tiles = DecodeTiles | PrefillTiles
@@ -52,10 +51,6 @@ def user_path(card_name: str) -> Path:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
     folder = Path(os.environ.get("PAGEDKV_TUNING_DIR") or cache / "pagedkv" / "tuning")
     return folder / _file_name(card_name)
-
-
-def shipped_path(card_name: str) -> Path:
-    return SHIPPED / _file_name(card_name)
 
 
 def read(path: Path) -> list[Entry]:

@@ -91,17 +91,12 @@ def _nearest(
 
 @functools.cache
 def _entries(card_name: str) -> dict[tuple[str, HeadShape], list[Entry]]:
-    """For each operator and head shape the user's entries, else the shipped ones."""
+    """The user's entries, by operator and head shape."""
     found: dict[tuple[str, HeadShape], list[Entry]] = {}
-    for path in (table.shipped_path(card_name), table.user_path(card_name)):
-        try:
-            entries = table.read(path)
-        except table.DamagedTableError as error:
-            advice = "Using the built-in rules. Delete the file, and run `pagedkv tune` again."
-            warnings.warn(f"{error}. {advice}", RuntimeWarning, stacklevel=2)
-            return {}
-        groups: dict[tuple[str, HeadShape], list[Entry]] = {}
-        for entry in entries:
-            groups.setdefault((entry.operator, entry.shape), []).append(entry)
-        found |= groups
+    try:
+        for entry in table.read(table.user_path(card_name)):
+            found.setdefault((entry.operator, entry.shape), []).append(entry)
+    except table.DamagedTableError as error:
+        advice = "Using the built-in rules. Delete the file, and run `pagedkv tune` again."
+        warnings.warn(f"{error}. {advice}", RuntimeWarning, stacklevel=2)
     return found
