@@ -90,7 +90,7 @@ def _kernels(name: str) -> dict[str, str]:
         common, why = "portable kernel", hopper_choice.why_not(device)
         fastest = f"{common}: {why}" if why else "Hopper kernel"
     return {
-        "paged_decode": common,
+        "paged_decode": fastest,
         "paged_decode, MLA": fastest,
         "paged_prefill, fmha": fastest,
         "write_kv": common,

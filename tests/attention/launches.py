@@ -32,8 +32,7 @@ def every_kernel():
 
 
 def sinks_and_alibi():
-    """No Hopper kernel takes these, so the choice is left as it is."""
-    triton_backend.why_unavailable = lambda device: None
+    use_portable_kernels()
     options = {"sinks": torch.ones(8), "alibi_slopes": torch.ones(8), **TRITON}
     shape = {"heads": (8, 2), "dims": (128, 128), "dtype": torch.bfloat16}
     batch = make_batch("cpu", [40, 9], **shape)

@@ -30,6 +30,42 @@ def test_a_ragged_sweep(device, shape):
         assert_close(paged_prefill(*batch.prefill, return_lse=True), batch.expected())
 
 
+@pytest.mark.parametrize("dim", [128, 512])
+def test_a_sweep_with_sinks_and_alibi(device, dim):
+    """Run under compute-sanitizer too."""
+    options = {
+        "sinks": torch.linspace(-2, 8, 8, device=device),
+        "alibi_slopes": 2 ** -torch.linspace(2, 12, 8, device=device),
+    }
+    seq_lens, shape = [2500, 0, 301, 17], LLAMA | {"heads": (8, 2), "dims": (dim, dim)}
+    batch = make_batch(device, seq_lens, **shape)
+    assert_close(paged_decode(*batch.decode, return_lse=True, **options), batch.expected(**options))
+    batch = make_batch(device, seq_lens, [40, 1, 150, 4], **shape)
+    for hint in (None, 4):
+        result = paged_prefill(*batch.prefill, return_lse=True, max_query_len=hint, **options)
+        assert_close(result, batch.expected(**options))
+
+
+def test_mixed_batches_back_to_back_each_see_the_one_before(device):
+    """Short and long rows run side by side, and the next call must wait for both."""
+    batch = make_batch(device, [600] + [2000] * 20, [300] + [1] * 20, **LLAMA)
+    q, *others = batch.prefill
+
+    def chain(pause):
+        out = q
+        for _ in range(8):
+            out = paged_prefill(out, *others, scale=4.0)
+            pause()
+        return out
+
+    expected = chain(torch.cuda.synchronize)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = chain(lambda: None)
+    for _ in range(20):
+        graph.replay()
+        assert torch.equal(result, expected)
+
+
 def test_one_graph_serves_any_lengths(device):
     batch = make_batch(device, [900] * 6, **LLAMA)
     plan, rows = make_plan(batch), batch.rows
@@ -120,16 +156,17 @@ def test_tensors_on_a_gpu_that_is_not_the_current_one():
 
 
 @pytest.mark.parametrize("planned", [False, True])
-def test_lengths_that_the_kernel_before_is_still_writing(device, planned):
+@pytest.mark.parametrize("seq_lens", [[900, 0, 17, 500], [900]], ids=str)
+def test_lengths_that_the_kernel_before_is_still_writing(device, planned, seq_lens):
     from tests.attention.late_write import late_write_kernel
 
-    batch = make_batch(device, [900, 0, 17, 500], **LLAMA)
+    batch = make_batch(device, seq_lens, **LLAMA)
     plan, seq_lens = make_plan(batch) if planned else None, batch.seq_lens.clone()
     has_pdl = runtime.hardware(device).has_pdl
 
     def step():
         batch.seq_lens.fill_(2**31 - 1)
-        late_write_kernel[(1,)](seq_lens, batch.seq_lens, 200, SIZE=4, PDL=has_pdl)
+        late_write_kernel[(1,)](seq_lens, batch.seq_lens, 200, SIZE=len(seq_lens), PDL=has_pdl)
         if planned:
             plan.update(batch.block_tables, batch.seq_lens)
         return paged_decode(*batch.decode, return_lse=True, plan=plan)

@@ -102,7 +102,15 @@ def test_a_wrong_hint_changes_nothing(device, backend, half, hint):
     check(make_batch(device, [90, 40], [22, 2], heads=(2, 1), dtype=half), backend, hint=hint)
 
 
-@pytest.mark.parametrize("hint", [None, 20])
+@pytest.mark.parametrize(("longest", "hint"), [(1, 1), (2, 2), (4, 3), (8, 2), (13, 4)])
+@pytest.mark.parametrize("options", [{}, {"window": 50}], ids=str)
+def test_short_rows_whose_kv_heads_share_a_tile(device, backend, half, longest, hint, options):
+    """A hint that is too low has the row's workers share its queries in place of its keys."""
+    batch = make_batch(device, [400, 0, 20], [longest, longest, 1], heads=(12, 4), dtype=half)
+    check(batch, backend, hint=hint, **options)
+
+
+@pytest.mark.parametrize("hint", [None, 2, 20])
 def test_tokens_after_the_last_row_give_zeros(device, backend, half, hint):
     batch = make_batch(device, [40, 9], [12, 1], heads=(2, 1), dtype=half)
     expected = batch.expected()

@@ -16,7 +16,7 @@ from pagedkv.attention.checks import FP8
 from pagedkv.errors import BackendError
 from pagedkv.gpu import runtime
 
-MAX_HEAD_DIM = MLA_HEAD_DIM = 576
+MAX_HEAD_DIM = 576
 MAX_V_HEAD_DIM = 512
 
 SUPPORTS = (
@@ -45,8 +45,7 @@ def why_unavailable(device: torch.device) -> str | None:
 
 def decode(call: Call, splitting: Splitting) -> None:
     _require_support(call)
-    hopper = decodes_on_hopper(call.q.device, call.k_cache.shape[3])
-    _launches("split_kv").decode(call, splitting, hopper=hopper)
+    _launches("split_kv").decode(call, splitting, hopper=hopper_choice.is_chosen(call.q.device))
 
 
 def prefill(call: Call) -> None:
@@ -66,11 +65,6 @@ def write_kv(write: Write) -> None:
 
 def merge_states(outs: Tensor, lses: Tensor, out: Tensor, lse: Tensor) -> None:
     _launches("store").merge_states(outs, lses, out, lse)
-
-
-def decodes_on_hopper(device: torch.device, head_dim: int) -> bool:
-    """Only MLA has a Hopper kernel, so other heads need not wait for a new release's trial."""
-    return head_dim == MLA_HEAD_DIM and hopper_choice.is_chosen(device)
 
 
 @functools.cache

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from pagedkv.attention.backends import triton_backend
+from pagedkv.attention.backends import hopper_choice
 from pagedkv.attention.call import Schedule, Workspace
 from pagedkv.attention.tiles import prefixes as cascade_tiles
 from pagedkv.attention.tiles.rules import HeadShape
@@ -29,9 +29,15 @@ class Planner:
         self._cascade_costs = cascade_tiles.pass_cost(shape), cascade_tiles.min_gain(shape)
         max_keys = min(max_seq_len, window or max_seq_len)
         searched = cascade_tiles.max_searched(shape, max_batch_size, max_keys)
-        hopper = triton_backend.decodes_on_hopper(device, shape.head_dim)
+        hopper = hopper_choice.is_chosen(device)
         self.schedules: list[Schedule] = split_kv.prepare_plan(
-            shape, max_batch_size, max_seq_len, device, searched * share_prefixes, hopper=hopper
+            shape,
+            max_batch_size,
+            max_seq_len,
+            block_size,
+            device,
+            searched * share_prefixes,
+            hopper=hopper,
         )
 
     def update(self, block_tables: Tensor | None, seq_lens: Tensor, *, traced: bool) -> Workspace:

@@ -15,20 +15,28 @@ LINE_BITS = tl.constexpr(128 * 8)
 
 
 @triton.jit
-def prefetch_first_item(
-    items: tl.tensor,
-    worker: tl.tensor,
+def peek_item(items: tl.tensor, worker: tl.tensor) -> tl.tuple:
+    """The row, start and end of a worker's first item."""
+    item = items + worker * RECORD_SIZE
+    return _peek(item, True), _peek(item + 1, True), _peek(item + 2, True)
+
+
+@triton.jit
+def prefetch_keys(
+    guess: tl.tuple,
     source: Keys,
     limits: tl.tuple,
+    index: tl.tensor,
     L: tl.constexpr,
-    KEYS: tl.constexpr,
 ) -> None:
-    """`limits` are the number of rows, of keys that a row can have, and of blocks."""
+    """`index` counts the keys of a tile to ask for.
+
+    `limits` are the number of rows, of keys that a row can have, and of blocks.
+    """
     num_rows, capacity, num_blocks = limits
-    item = items + worker * RECORD_SIZE
-    row, start, end = _peek(item, True), _peek(item + 1, True), _peek(item + 2, True)
+    row, start, end = guess
     if (row >= 0) & (row < num_rows) & (start >= 0) & (start < end) & (end <= capacity):
-        keys, head = unpack(source, tl.arange(0, KEYS))
+        keys, head = unpack(source, index)
         keys += start
         valid = keys < end
         if source.tables is None:

@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 
 from pagedkv.attention.kernels import softmax
-from pagedkv.attention.kernels.results import store_result
-from pagedkv.attention.kernels.softmax import MINUS_INF, Queries, Scaling, State
+from pagedkv.attention.kernels.results import clear_padding, store_result
+from pagedkv.attention.kernels.softmax import Queries, Scaling, State
 from pagedkv.attention.kernels.views import Keys, Operands, Results, View
 from pagedkv.attention.kernels.whole_tiles import attend_whole_tiles, is_in_range
 from pagedkv.gpu.pdl import release_successor, wait_for_predecessor
@@ -91,18 +91,10 @@ def padding_kernel(
     L: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Give the tokens before the first row and after the last the result of seeing no key."""
     wait_for_predecessor(PDL)
     release_successor(PDL)
-    nothing = tl.zeros([L.rows, L.v_tile], tl.float32), tl.full([L.rows], MINUS_INF, tl.float32)
-    leading = tl.load(query_starts).to(tl.int32)
-    owned = tl.load(query_starts + batch_size).to(tl.int32) - leading
-    end, step = (num_tokens - owned) * L.num_heads, tl.num_programs(0) * L.rows
-    for first in range(tl.program_id(0) * L.rows, end, step):
-        pairs = first + tl.arange(0, L.rows)
-        tokens = pairs // L.num_heads
-        where = (0, tl.where(tokens < leading, tokens, tokens + owned), pairs % L.num_heads)
-        store_result(results, where, pairs < end, nothing, L)
+    team = tl.program_id(0), tl.num_programs(0)
+    clear_padding(results, (query_starts, batch_size, num_tokens), team, L, L.rows)
 
 
 @triton.jit

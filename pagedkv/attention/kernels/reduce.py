@@ -4,18 +4,36 @@ import triton
 import triton.language as tl
 
 from pagedkv.attention.kernels.merge import add_parts, finish
-from pagedkv.attention.kernels.results import add_sink
-from pagedkv.attention.kernels.schedule import NONE, Merge, load_merge
+from pagedkv.attention.kernels.results import add_sink, clear_padding
+from pagedkv.attention.kernels.schedule import NONE, LoneRow, Merge, load_merge, split_lone_row
 from pagedkv.attention.kernels.softmax import LN_2, LOG2_E, LOWEST, MINUS_INF, State
 from pagedkv.attention.kernels.views import Partials, Results, View, locate
 from pagedkv.gpu.pdl import release_successor, wait_for_predecessor
 
 
-@triton.jit
+@triton.jit(
+    do_not_specialize=[
+        "batch_size",
+        "num_tokens",
+        "max_queries",
+        "window",
+        "lone_workers",
+        "min_keys",
+    ],
+    do_not_specialize_on_alignment=["query_starts", "seq_lens"],
+)
 def reduce_kernel(
     partials: Partials,
     merges: tl.tensor,
     results: Results,
+    query_starts: tl.tensor,  # this and the next three are None in decode
+    batch_size: tl.tensor,
+    num_tokens: tl.tensor,
+    max_queries: tl.tensor,
+    seq_lens: tl.tensor,  # this and the next three are None unless there may be a `LoneRow`
+    window: tl.tensor,
+    lone_workers: tl.tensor,
+    min_keys: tl.tensor,
     L: tl.constexpr,
     QUERIES: tl.constexpr,
     TILE: tl.constexpr,
@@ -25,9 +43,20 @@ def reduce_kernel(
     release_successor(PDL)
     # The first stage released this kernel only after its own wait, so the schedule is complete.
     merge = load_merge(merges, tl.program_id(0))
+    if seq_lens is not None:  # noqa: SIM102 (the first is decided when compiling)
+        if lone_workers > 0:
+            lone = LoneRow(seq_lens, query_starts, window, lone_workers, min_keys)
+            _, merge = split_lone_row(lone, tl.program_id(0))
+    is_split = True
+    if query_starts is not None:  # the wait for the first stage hides this
+        place = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
+        everyone = place, tl.num_programs(0) * tl.num_programs(1)
+        clear_padding(results, (query_starts, batch_size, num_tokens), everyone, L, 4)
+        is_split = merge.num_queries <= max_queries
     wait_for_predecessor(PDL)
-    team = boundary_team(merge, tl.program_id(1), tl.num_programs(1))
-    reduce_row(partials, merge, team, results, L, QUERIES, TILE)
+    if is_split:
+        team = boundary_team(merge, tl.program_id(1), tl.num_programs(1))
+        reduce_row(partials, merge, team, results, L, QUERIES, TILE)
 
 
 @triton.jit
@@ -106,11 +135,12 @@ def _reduce_tiles(
         dims = (tile - pair * TILES_PER_HEAD) * DIMS + tl.arange(0, DIMS)
         index = merge.first_slot.to(tl.int64) * SLOT + pair
         values = (partials.out + index * L.v_tile + dims, SLOT * L.v_tile, dims < L.v_tile)
-        merged, merged_lse = _merge(values, (partials.lse + index, SLOT, 1), merge.num_parts, PARTS)
-
         token, head = merge.first_token + pair // L.num_heads, pair % L.num_heads
         if results.sinks is not None:
-            share, merged_lse = add_sink(merged_lse, tl.load(results.sinks[0] + head))
+            sink = tl.load(results.sinks[0] + head)  # early, to hide its latency
+        merged, merged_lse = _merge(values, (partials.lse + index, SLOT, 1), merge.num_parts, PARTS)
+        if results.sinks is not None:
+            share, merged_lse = add_sink(merged_lse, sink)
             merged *= share
         elements = locate(out, 0, token, head) + dims.to(tl.int64) * out.dim
         tl.store(elements, merged.to(out.data.dtype.element_ty), mask=dims < L.v_head_dim)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from pagedkv.attention.kernels.softmax import LN_2, LOG2_E, LOWEST, normalise
+from pagedkv.attention.kernels.softmax import LN_2, LOG2_E, LOWEST, MINUS_INF, normalise
 from pagedkv.attention.kernels.views import Results, locate, store_heads
 
 
@@ -24,6 +24,26 @@ def store_result(
     store_heads(results.out, locate(results.out, outer, token, head), valid, out, L.v_head_dim)
     if results.lse is not None:
         tl.store(locate(results.lse, outer, token, head), lse * LN_2, mask=valid)
+
+
+@triton.jit
+def clear_padding(
+    results: Results, batch: tl.tuple, team: tl.tuple, L: tl.constexpr, ROWS: tl.constexpr
+) -> None:
+    """Give the tokens before the first row and after the last the result of seeing no key.
+
+    `team` is this program's place among those that share the work, and their number.
+    """
+    nothing = tl.zeros([ROWS, L.v_tile], tl.float32), tl.full([ROWS], MINUS_INF, tl.float32)
+    query_starts, batch_size, num_tokens = batch
+    leading = tl.load(query_starts).to(tl.int32)
+    owned = tl.load(query_starts + batch_size).to(tl.int32) - leading
+    end = (num_tokens - owned) * L.num_heads
+    for first in range(team[0] * ROWS, end, team[1] * ROWS):
+        pairs = first + tl.arange(0, ROWS)
+        tokens = pairs // L.num_heads
+        where = (0, tl.where(tokens < leading, tokens, tokens + owned), pairs % L.num_heads)
+        store_result(results, where, pairs < end, nothing, L)
 
 
 @triton.jit

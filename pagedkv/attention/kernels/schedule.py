@@ -19,6 +19,7 @@ from pagedkv.gpu.pdl import release_successor, wait_for_predecessor
 RECORD_SIZE = tl.constexpr(8)
 GRAIN = tl.constexpr(16)  # boundaries fall on multiples of this many keys, so between small pages
 NONE = tl.constexpr(-1)
+ANY_QUERIES = tl.constexpr(2**31 - 1)
 
 
 class Item(NamedTuple):
@@ -38,6 +39,16 @@ class Merge(NamedTuple):
     rank: Any  # among the row's num_parts - 1 boundaries
     first_token: Any
     num_queries: Any
+
+
+class LoneRow(NamedTuple):
+    """A batch of one row needs no schedule: it is split evenly."""
+
+    seq_lens: Any
+    query_starts: Any
+    window: Any
+    workers: Any  # 0 if the batch has a schedule
+    min_keys: Any
 
 
 class Share(NamedTuple):
@@ -81,7 +92,7 @@ def load_merge(merges: tl.tensor, index: tl.tensor) -> Merge:
 
 
 @triton.jit(
-    do_not_specialize=["batch_size", "window", "row_cost", "min_keys"],
+    do_not_specialize=["batch_size", "window", "row_cost", "min_keys", "max_queries"],
     do_not_specialize_on_alignment=["seq_lens", "query_starts"],
 )
 def balance_kernel(
@@ -93,7 +104,7 @@ def balance_kernel(
     window: tl.tensor,
     row_cost: tl.tensor,
     min_keys: tl.tensor,
-    MAX_QUERIES: tl.constexpr,
+    max_queries: tl.tensor,
     CHUNK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -104,11 +115,11 @@ def balance_kernel(
     """
     release_successor(PDL)
     rows = tl.arange(0, CHUNK)
-    active, guess = read_rows(seq_lens, query_starts, rows, batch_size, window, MAX_QUERIES, PDL)
+    active, guess = read_rows(seq_lens, query_starts, rows, batch_size, window, max_queries, PDL)
     share = _divide(guess.end - guess.start, active, row_cost, min_keys)
     spread = spread_rows(guess, active, share, 0, tl.num_programs(0), row_cost)
     wait_for_predecessor(PDL)
-    _, whole = read_rows(seq_lens, query_starts, rows, batch_size, window, MAX_QUERIES)
+    _, whole = read_rows(seq_lens, query_starts, rows, batch_size, window, max_queries)
     changes = (whole.seq_len ^ guess.seq_len) | (whole.num_queries ^ guess.num_queries)
     if (tl.max(changes.to(tl.uint32)) == 0) & (batch_size <= CHUNK):
         _mark_if_idle(items, merges, share)
@@ -116,7 +127,7 @@ def balance_kernel(
     else:
         _balance_in_chunks(
             items, merges, seq_lens, query_starts, batch_size, window, row_cost, min_keys,
-            MAX_QUERIES, CHUNK,
+            max_queries, CHUNK,
         )  # fmt: skip
 
 
@@ -141,22 +152,37 @@ def split_evenly_kernel(
     workers = tl.program_id(0) * CHUNK + tl.arange(0, CHUNK)
     rows, part = workers // max_parts, workers % max_parts
     active, whole = read_rows(seq_lens, None, rows, batch_size, window, 1)
-    num_keys = (whole.end - whole.start).to(tl.int64)
+    item, merge = _even_part(whole, part, workers, max_parts, min_keys)
+    store_records(items, workers, item, active)
+    store_records(merges, workers, merge, active)
+
+
+@triton.jit
+def split_lone_row(row: LoneRow, worker: tl.tensor, EARLY: tl.constexpr = False) -> tl.tuple:
+    """A worker's item and merge record, which cost less to work out than to wait for."""
+    seq_lens, query_starts, window, workers, min_keys = row
+    _, whole = read_rows(seq_lens, query_starts, 0 * worker, 1, window, ANY_QUERIES, EARLY)
+    return _even_part(whole, worker, worker, workers, min_keys)
+
+
+@triton.jit
+def _even_part(
+    whole: Item, part: tl.tensor, slot: tl.tensor, max_parts: tl.tensor, min_keys: tl.tensor
+) -> tuple[Item, Merge]:
+    num_keys = whole.end - whole.start
     num_parts = tl.maximum(tl.minimum(num_keys // min_keys, max_parts), 1)
     item = Item(
-        tl.where(part < num_parts, rows, NONE),
-        whole.start + _keys_before(part, num_parts, num_keys, GRAIN),
-        whole.start + _keys_before(part + 1, num_parts, num_keys, GRAIN),
-        tl.where(num_parts > 1, workers, NONE),
-        tl.full([CHUNK], NONE, tl.int32),
+        tl.where(part < num_parts, whole.row, NONE),
+        whole.start + _keys_before(part, num_parts, num_keys.to(tl.int64), GRAIN).to(tl.int32),
+        whole.start + _keys_before(part + 1, num_parts, num_keys.to(tl.int64), GRAIN).to(tl.int32),
+        tl.where(num_parts > 1, slot, NONE),
+        0 * part + NONE,
         whole.first_token,
         whole.num_queries,
         whole.seq_len,
     )
-    store_records(items, workers, item, active)
-    is_cut = part + 1 < num_parts
-    merge = Merge(tl.where(is_cut, num_parts, NONE), workers - part, part, rows, whole.num_queries)
-    store_records(merges, workers, merge, active)
+    merged = tl.where(part + 1 < num_parts, num_parts, NONE)
+    return item, Merge(merged, slot - part, part, whole.first_token, whole.num_queries)
 
 
 @triton.jit
@@ -166,7 +192,7 @@ def read_rows(
     rows: tl.tensor,
     batch_size: tl.tensor,
     window: tl.tensor,
-    MAX_QUERIES: tl.constexpr,
+    max_queries: tl.tensor,
     EARLY: tl.constexpr = False,
 ) -> tuple[tl.tensor, Item]:
     """Which rows are for the split-KV kernel, and each as one item; the others have no keys.
@@ -176,18 +202,25 @@ def read_rows(
     active = rows < batch_size
     seq_len = tl.load(seq_lens + rows, mask=active, other=0, volatile=EARLY).to(tl.int32)
     if query_starts is None:
-        first_token, num_queries = rows, tl.full(rows.shape, 1, tl.int32)
+        first_token, num_queries = rows, 0 * rows + 1
     else:
         starts = query_starts + rows
         first_token = tl.load(starts, mask=active, other=0, volatile=EARLY).to(tl.int32)
         end_token = tl.load(starts + 1, mask=active, other=0, volatile=EARLY).to(tl.int32)
         num_queries = end_token - first_token
-        active = (num_queries > 0) & (num_queries <= MAX_QUERIES)
-    end = tl.where(active, tl.maximum(seq_len, 0), 0)
-    start = tl.zeros_like(end)
+        active = (num_queries > 0) & (num_queries <= max_queries)
+    start, end = key_range(tl.where(active, seq_len, 0), num_queries, window)
+    return active, Item(rows, start, end, rows, rows, first_token, num_queries, seq_len)
+
+
+@triton.jit
+def key_range(seq_len: tl.tensor, num_queries: tl.tensor, window: tl.tensor) -> tl.tuple:
+    """The first key that any of a row's queries sees, and the end of its keys."""
+    end = tl.maximum(seq_len, 0)
+    start = 0 * end
     if window is not None:
         start = tl.maximum(end - num_queries + 1 - window, 0)
-    return active, Item(rows, start, end, rows, rows, first_token, num_queries, seq_len)
+    return start, end
 
 
 @triton.jit
@@ -276,14 +309,14 @@ def _balance_in_chunks(
     window: tl.tensor,
     row_cost: tl.tensor,
     min_keys: tl.tensor,
-    MAX_QUERIES: tl.constexpr,
+    max_queries: tl.tensor,
     CHUNK: tl.constexpr,
 ) -> None:
     keys_by_head_tile = tl.zeros([CHUNK], tl.int64)
     rows_by_head_tile = tl.zeros([CHUNK], tl.int32)
     for first in range(0, batch_size, CHUNK):
         rows = first + tl.arange(0, CHUNK)
-        active, whole = read_rows(seq_lens, query_starts, rows, batch_size, window, MAX_QUERIES)
+        active, whole = read_rows(seq_lens, query_starts, rows, batch_size, window, max_queries)
         keys_by_head_tile += whole.end - whole.start
         rows_by_head_tile += active.to(tl.int32)
     share = take_share(items, merges, keys_by_head_tile, rows_by_head_tile, row_cost, min_keys)
@@ -292,7 +325,7 @@ def _balance_in_chunks(
     items_before = tl.num_programs(0)  # those that begin with their row follow the workers' first
     for first in range(0, batch_size, CHUNK):
         rows = first + tl.arange(0, CHUNK)
-        active, whole = read_rows(seq_lens, query_starts, rows, batch_size, window, MAX_QUERIES)
+        active, whole = read_rows(seq_lens, query_starts, rows, batch_size, window, max_queries)
         spread = spread_rows(whole, active, share, cost_before, items_before, row_cost)
         _store_rows(items, merges, whole, spread, share)
         cost_before, items_before = tl.max(spread.high), tl.max(spread.following)

@@ -4,8 +4,9 @@ A program holds `rows` (query, head) pairs that read the same KV head. Scores ar
 so that the exponential is one instruction.
 
 In decode a small GQA group leaves rows of the tile unused. A program then takes a pack of
-neighbouring KV heads, treats each (key, head) as a key, and masks the scores between different
-heads. That costs no arithmetic, and memory is read in longer runs.
+neighbouring KV heads, gives each an equal share of the rows, treats each (key, head) as a key, and
+masks the scores between different heads. That costs no arithmetic, and memory is read in longer
+runs.
 """
 
 import dataclasses
@@ -94,7 +95,7 @@ def visible_keys(
     positions: tl.tensor, seq_len: tl.tensor, window: tl.tensor, reach: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     """The first key that a query sees, and the one after its last. Both limits may be None."""
-    first = tl.zeros_like(positions)
+    first = 0 * positions
     end = first + seq_len
     if window is not None:
         first = tl.maximum(positions - (window - 1), 0)
@@ -237,7 +238,7 @@ def score_keys(
         else:
             scores = _scores(queries.rest, k_rest.to(k.dtype), scores, L)
     KEY_AXIS: tl.constexpr = 0 if L.transposed else 1
-    scores = _to_base_2(scores, tl.expand_dims(queries.scale, KEY_AXIS), soft_cap)
+    scores = to_base_2(scores, tl.expand_dims(queries.scale, KEY_AXIS), soft_cap)
     if L.alibi:
         apart = tl.expand_dims(queries.position, KEY_AXIS) - tl.expand_dims(keys, 1 - KEY_AXIS)
         scores -= tl.expand_dims(queries.slope, KEY_AXIS) * tl.abs(apart).to(tl.float32)
@@ -292,7 +293,7 @@ def _mask(
     visible = key >= tl.expand_dims(queries.first, KEY_AXIS)
     visible &= key < tl.expand_dims(end, KEY_AXIS)
     if source.pack_bits is not None:
-        own_head = source.head + tl.arange(0, L.rows) // L.group_size
+        own_head = source.head + (tl.arange(0, L.rows) << source.pack_bits) // L.rows
         visible &= tl.expand_dims(heads, ROW_AXIS) == tl.expand_dims(own_head, KEY_AXIS)
     return tl.where(visible, scores, MINUS_INF)
 
@@ -307,7 +308,7 @@ def _scores(q: tl.tensor, k: tl.tensor, acc: tl.tensor, L: tl.constexpr) -> tl.t
 
 
 @triton.jit
-def _to_base_2(scores: tl.tensor, scale: tl.tensor, soft_cap: tl.tensor) -> tl.tensor:
+def to_base_2(scores: tl.tensor, scale: tl.tensor, soft_cap: tl.tensor) -> tl.tensor:
     if soft_cap is None:
         scores *= scale * LOG2_E
     else:

@@ -79,7 +79,7 @@ def unpack(source: Keys, index: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     else:
         # In two digits, so that the compiler sees that a thread's indices share the low one.
         high, low = index // MAX_PACK, index % MAX_PACK
-        keys = high * (tl.full([], MAX_PACK, tl.int32) >> source.pack_bits)
+        keys = high * (tl.cast(MAX_PACK, tl.int32) >> source.pack_bits)
         keys += low >> source.pack_bits
         heads = source.head + low - (low >> source.pack_bits << source.pack_bits)
     return keys, heads

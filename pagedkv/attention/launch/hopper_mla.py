@@ -31,7 +31,6 @@ def supports(call: Call) -> bool:
         and call.query_starts is None
         and call.scale > 0
         and all(x is None for x in (call.window, call.soft_cap, call.k_scale, call.v_scale))
-        and all(x is None for x in (call.sinks, call.alibi_slopes))
         and _block_size(call) % PIECE.value == 0
         and _is_aligned(call.q)
         and _is_aligned(call.k_cache)
@@ -47,12 +46,13 @@ def run(call: Call, workspace: Workspace) -> None:
     """Attend to the workspace's items, leaving the rows that are split to the reduce."""
     from pagedkv.attention.kernels.hopper.mla.kernel import mla_split_kernel
 
-    q, cache, num_heads = call.q, call.k_cache, call.q.shape[1]
+    q, cache, num_heads, slopes = call.q, call.k_cache, call.q.shape[1], call.alibi_slopes
     runtime.launch(
         mla_split_kernel, (workspace.merges.shape[0] * count_head_tiles(num_heads),), q.device,
         arguments.view(q), arguments.view(cache), _describe(cache),
         call.block_tables, arguments.table_stride(call), workspace.items, arguments.results(call),
         Partials(workspace.partial_out, workspace.partial_lse), float(call.scale),
+        slopes, 0 if slopes is None else slopes.stride(0),
         call.batch_size, call.capacity, cache.shape[0],
         NUM_HEADS=num_heads, BLOCK_SIZE=_block_size(call), PDL=True,
         num_warps=8, maxnreg=128,  # an equal share for 16 warps, until they trade

@@ -24,6 +24,7 @@ class _Case(NamedTuple):
 CASES = {
     "prefill": _Case((8, 2), (128, 128), seq_lens=(300, 5001), query_starts=(0, 300, 340)),
     "MLA": _Case((16, 1), (576, 512), seq_lens=(700, 17), query_starts=None),
+    "decode": _Case((8, 2), (128, 128), seq_lens=(700, 17), query_starts=None),
 }
 
 
@@ -56,7 +57,7 @@ def _make_call(case: _Case, device: torch.device) -> Call:
 
     q = random(query_starts[-1] if query_starts else len(seq_lens), num_heads, head_dim)
     k_cache = random(len(blocks), BLOCK_SIZE, num_kv_heads, head_dim)
-    v_cache = random(*k_cache.shape) if query_starts else k_cache[..., :v_head_dim]
+    v_cache = random(*k_cache.shape) if v_head_dim == head_dim else k_cache[..., :v_head_dim]
     rows = integers(blocks.view(-1, width)), integers(seq_lens)
     starts = integers(query_starts) if query_starts else None
     out = q.new_empty(*q.shape[:2], v_head_dim)

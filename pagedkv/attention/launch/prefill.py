@@ -13,21 +13,30 @@ _compiled: set[tuple[object, ...]] = set()
 
 
 def prefill(call: Call, *, hopper: bool) -> None:
+    """A hint chooses the kernels. Each choice serves any rows, but not equally fast."""
     if call.query_starts is None:
-        _long_rows(call, hopper, min_queries=1)
+        _long_rows(call, hopper)
         return
-    _compile_both_halves(call, hopper)
-    _clear_padding(call)
-    if _only_long_rows(call):
-        _long_rows(call, hopper, min_queries=1)
-        return
-    split_kv.short_rows(call)
-    if call.q.shape[0] > SHORT_QUERIES:
-        _long_rows(call, hopper, min_queries=SHORT_QUERIES + 1)
+    _compile_every_choice(call, hopper)
+    num_tokens = call.q.shape[0]
+    longest = min(call.max_query_len or num_tokens, num_tokens)
+    if longest <= SHORT_QUERIES:
+        split_kv.short_rows(call, longest, hopper=hopper)
+    elif num_tokens == call.batch_size * (call.max_query_len or 0):  # no room for a short row
+        _clear_padding(call)
+        _long_rows(call, hopper)
+    elif hopper and hopper_prefill.supports(call):
+        # Short rows wait for memory and long ones for arithmetic, so they run side by side.
+        plan = hopper_prefill.plan(call, SHORT_QUERIES + 1, overlaps=True)
+        with split_kv.short_rows_around(call, hopper=hopper, leave_room=True):
+            hopper_prefill.attend(call, plan)
+    else:
+        with split_kv.short_rows_around(call, hopper=hopper, leave_room=False):
+            portable(call, min_queries=SHORT_QUERIES + 1)
 
 
-def _compile_both_halves(call: Call, hopper: bool) -> None:
-    """A call may need only the kernels for long rows, or for short ones, and a later call both."""
+def _compile_every_choice(call: Call, hopper: bool) -> None:
+    """So that a later call of another size or hint need not wait for the compiler."""
     kind = (
         call.q.device, arguments.head_shape(call), arguments.block_size(call),
         *(getattr(field, "dtype", type(field)) for field in call._replace(max_query_len=None)),
@@ -35,8 +44,9 @@ def _compile_both_halves(call: Call, hopper: bool) -> None:
     )  # fmt: skip
     if kind not in _compiled:
         with runtime.compiling_only():
-            split_kv.short_rows(call)
-            _long_rows(call, hopper, min_queries=1)
+            split_kv.short_rows(call, SHORT_QUERIES, hopper=hopper)
+            _clear_padding(call)
+            _long_rows(call, hopper)
         _compiled.add(kind)
 
 
@@ -50,17 +60,9 @@ def _clear_padding(call: Call) -> None:
     )  # fmt: skip
 
 
-def _only_long_rows(call: Call) -> bool:
-    """Whether the hint leaves no room for a short row. If it is wrong, those rows are just slow."""
-    longest = call.max_query_len or 0
-    return longest > SHORT_QUERIES and call.q.shape[0] == call.batch_size * longest
-
-
-def _long_rows(call: Call, hopper: bool, *, min_queries: int) -> None:
-    if hopper and hopper_prefill.supports(call):
-        hopper_prefill.run(call, min_queries=min_queries)
-    else:
-        portable(call, min_queries=min_queries)
+def _long_rows(call: Call, hopper: bool) -> None:
+    run = hopper_prefill.run if hopper and hopper_prefill.supports(call) else portable
+    run(call, min_queries=1)
 
 
 def portable(call: Call, *, min_queries: int) -> None:

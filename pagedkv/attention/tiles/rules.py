@@ -7,6 +7,7 @@ import torch
 from pagedkv.gpu.runtime import Hardware
 
 SHORT_QUERIES = 8  # prefill rows with at most this many queries are split over keys
+SHARE_BESIDE_PREFILL = 0.8  # of the SMs, for those rows, while longer ones run on the others
 
 
 class HeadShape(NamedTuple):
@@ -113,6 +114,11 @@ def decode_rule(
     if shape.reuses_keys:  # one KV head is cut into many parts, which makes the reduce's tiles tall
         chosen = chosen._replace(reduce_tile=2048, reduce_warps=4, reduce_programs_per_sm=4)
     return _refine_for_hopper(chosen, shape, queries) if card.capability == 90 else chosen
+
+
+def hopper_split_rule(shape: HeadShape, batch_size: int) -> DecodeTiles:
+    """Here `stages` counts the tiles of K in shared memory, and of V."""
+    return DecodeTiles(64, warps=4, stages=4, pack=2, prefetch=256, row_cost=128)
 
 
 def _max_decode_rows(card: Hardware, shape: HeadShape) -> int:

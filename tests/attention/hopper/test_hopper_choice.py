@@ -7,7 +7,7 @@ import torch
 
 from pagedkv.attention.backends import hopper_choice
 from pagedkv.attention.kernels.hopper import releases
-from pagedkv.attention.launch import hopper_mla, hopper_prefill, hopper_trial
+from pagedkv.attention.launch import hopper_mla, hopper_prefill, hopper_split, hopper_trial
 from pagedkv.errors import BackendError
 from pagedkv.gpu import runtime
 from tests.offline import TARGETS
@@ -109,6 +109,7 @@ def test_the_trials_calls_are_ones_that_the_hopper_kernels_take():
     calls = [hopper_trial._make_call(case, CPU) for case in hopper_trial.CASES.values()]
     assert hopper_prefill.supports(calls[0])
     assert hopper_mla.supports(calls[1])
+    assert hopper_split.supports(calls[2])
 
 
 def broken():

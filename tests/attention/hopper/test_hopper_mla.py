@@ -67,6 +67,16 @@ def test_long_chains_of_items(make):
     assert_close(decode(*batch.decode), batch.expected())
 
 
+@pytest.mark.parametrize("num_splits", [1, None])
+def test_sinks_and_alibi(make, device, num_splits):
+    batch = make(RAGGED, 80)
+    options = {
+        "sinks": torch.linspace(-3, 9, 80, device=device),
+        "alibi_slopes": 2 ** -torch.linspace(0, 12, 80 * len(RAGGED), device=device).view(-1, 80),
+    }
+    assert_close(decode(*batch.decode, num_splits=num_splits, **options), batch.expected(**options))
+
+
 def test_sharp_scores(make):
     batch = make(RAGGED)
     assert_close(decode(*batch.decode, scale=2.0), batch.expected(scale=2.0))

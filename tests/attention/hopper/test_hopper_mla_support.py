@@ -52,6 +52,8 @@ def test_declines(change):
 
 def launches():
     split_kv.decode(make_call(heads=(128, 1)), Splitting(num_splits=1), hopper=True)
+    per_head = {"sinks": torch.ones(16), "alibi_slopes": torch.ones(2, 16)}
+    split_kv.decode(make_call()._replace(**per_head), Splitting(num_splits=1), hopper=True)
     contiguous = make_call(block_size=None, dtype=torch.float16)._replace(lse=None)
     split_kv.decode(contiguous, Splitting(num_splits=1), hopper=True)
 

@@ -24,8 +24,7 @@ def list_items(plan, items, window, CONFIG: tl.constexpr):
 
 def planned(call, min_queries):
     """Every item of the call, and one more."""
-    config, device = hopper_prefill._configure(call), call.q.device
-    plan = hopper_prefill._plan(call, config, min_queries, call.capacity)
+    (plan, config, *_), device = hopper_prefill.plan(call, min_queries), call.q.device
     count = int(plan[0, 1]) + 1
     items = plan.new_empty(count, len(Work._fields))
     runtime.launch(list_items, (count,), device, plan, items, call.window, CONFIG=config)

@@ -13,7 +13,7 @@ from tests.attention.hopper.calls import LONG_CONTEXTS, RAGGED, UNTOUCHED, dense
 from tests.attention.reference import assert_close
 
 
-def attend(call, q, k, v):
+def attend(call, row, q, k, v):
     """The definition, in float64, over [len, heads, dim] tensors."""
     k, v = (x.double().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     scores = torch.einsum("qhd,khd->hqk", q.double(), k) * call.scale
@@ -21,10 +21,15 @@ def attend(call, q, k, v):
         scores = call.soft_cap * torch.tanh(scores / call.soft_cap)
     first = len(k) - len(q) if call.query_offset is None else call.query_offset
     ahead = torch.arange(len(k)).to(q.device) - first - torch.arange(len(q)).to(q.device)[:, None]
+    if call.alibi_slopes is not None:
+        scores -= call.alibi_slopes[row, :, None, None] * ahead.abs()
     if call.reach is not None:
         scores.masked_fill_(ahead > call.reach, -math.inf)
     if call.window is not None:
         scores.masked_fill_(ahead <= -call.window, -math.inf)
+    if call.sinks is not None:
+        scores = torch.cat([scores, call.sinks[:, None, None].expand(-1, len(q), 1)], -1)
+        v = torch.cat([v, v.new_zeros(1, *v.shape[1:])])
     return torch.einsum("hqk,khd->qhd", scores.softmax(-1).nan_to_num(), v), scores.logsumexp(-1).T
 
 
@@ -39,7 +44,7 @@ def assert_right(call, min_queries=1):
             blocks = call.block_tables[row, : math.ceil(length / call.k_cache.shape[1])]
         k, v = (cache[blocks].flatten(0, 1)[:length] for cache in (call.k_cache, call.v_cache))
         if len(call.q[queries]) >= min_queries:
-            out[queries], lse[queries] = attend(call, call.q[queries], k, v)
+            out[queries], lse[queries] = attend(call, row, call.q[queries], k, v)
     tolerance = 2 * torch.finfo(call.q.dtype).eps
     torch.testing.assert_close(call.out.double(), out, atol=tolerance, rtol=tolerance)
     assert_close((call.out, call.lse), (out, lse))
@@ -137,6 +142,8 @@ class TestShapes:
             ((16, 1), (128, 64), 8),
             ((2, 2), (192, 128), 64),
             ((4, 2), (256, 256), 32),
+            ((8, 1), (512, 512), 16),
+            ((2, 2), (320, 64), 128),
         ],
     )
     def test_heads_and_block_sizes(self, heads, dims, block_size):
@@ -158,6 +165,14 @@ class TestShapes:
             options = {"window": window, "causal": causal, "soft_cap": 2.0}
             for rows in (RAGGED, LONG_CONTEXTS[0]):
                 check(paged_call(rows, dtype=torch.float16, index=torch.int64, **options))
+
+    @pytest.mark.parametrize("dim", [128, 512])
+    def test_sinks_and_alibi(self, dim):
+        sinks = torch.tensor([3.0, -math.inf, 9.0, -1.0] * 2, device="cuda")
+        for rows, causal in itertools.product((RAGGED, LONG_CONTEXTS[0]), (True, False)):
+            slopes = 2 ** -torch.linspace(0, 12, 8 * len(rows), device="cuda").view(-1, 8)
+            options = {"causal": causal, "sinks": sinks, "alibi_slopes": slopes}
+            check(paged_call(rows, dims=(dim, dim), **options))
 
     def test_contiguous_cache(self):
         call = paged_call([(50, 50), (150, 300), (9, 129)], block_size=300)

@@ -32,7 +32,7 @@ DECLINED = {
     "misaligned": lambda call: {"q": call.q[..., 4:68]},
     "ragged head": lambda call: {"out": call.out[..., :100]},
     "spread head": lambda call: {"v_cache": call.v_cache[..., ::2]},
-    "wide head": lambda call: {"q": call.q.repeat(1, 1, 4)},
+    "wide head": lambda call: {"q": call.q.repeat(1, 1, 5)},
     "broadcast": lambda call: {"q": call.q[:, :1].expand(-1, 8, -1)},
     "no tokens": lambda call: {"q": call.q[:0]},
 }
@@ -47,6 +47,9 @@ def launches():
     # The choice of kernels on this card, and all that a call then launches
     triton_backend.prefill(paged_call(RAGGED, device="cpu", window=4, soft_cap=2.0))
     hopper_prefill.run(paged_call(RAGGED, device="cpu", dims=(256, 256)), min_queries=1)
+    per_head = {"sinks": torch.ones(8), "alibi_slopes": torch.ones(8).expand(len(RAGGED), 8)}
+    call = paged_call(RAGGED, device="cpu", dims=(512, 512), **per_head)
+    hopper_prefill.run(call, min_queries=1)
     hopper_prefill.run(dense_call(2, 3, 128, device="cpu"), min_queries=1)
 
 

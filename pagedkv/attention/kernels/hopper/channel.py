@@ -38,6 +38,19 @@ def open_channel(
 
 
 @gluon.jit
+def open_tiles(
+    dtype: gl.constexpr,
+    STAGES: gl.constexpr,
+    HEIGHT: gl.constexpr,
+    WIDTH: gl.constexpr,
+    READERS: gl.constexpr,
+) -> Channel:
+    layout: gl.constexpr = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16)
+    buffers = gl.allocate_shared_memory(dtype, [STAGES, HEIGHT, WIDTH], layout)
+    return open_channel(buffers, STAGES, READERS)
+
+
+@gluon.jit
 def _place(channel: Channel, count: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
     STAGES: gl.constexpr = channel.full.shape[0]
     count = gl.cast(count, gl.uint32)  # divides in fewer instructions

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-ROWS = 128  # pairs of a query and a head in one work item: 64 for each of two consumers
 _L2_BYTES = 16 << 20  # of K and V in use at once; a third of the cache
 
 
@@ -20,11 +19,26 @@ class Config:
     keys: int  # per tile of K or V
     piece: int  # keys that one copy fetches; divides both the tile and the block
     q_stages: int  # tiles of Q in shared memory
+    rows: int  # pairs of a query and a head in a work item: 128, or 64 that both consumers take
+
+    @property
+    def row_step(self) -> int:
+        """From the first consumer's 64 rows to the second's."""
+        return self.rows - 64
+
+    @property
+    def columns(self) -> int:
+        """Of one consumer's output. Two that take the same rows have half of V each."""
+        return self.v_head_dim * self.rows // 128
+
+    @property
+    def column_step(self) -> int:
+        return self.v_head_dim - self.columns
 
     @property
     def queries(self) -> int:
         """Queries per work item."""
-        return ROWS // self.pack
+        return self.rows // self.pack
 
     @property
     def piece_is_page(self) -> bool:
@@ -33,7 +47,7 @@ class Config:
     @property
     def rescales_lazily(self) -> bool:
         """A narrow output is rescaled in less time than it takes to ask whether it must be."""
-        return self.v_head_dim > 64
+        return self.columns > 64
 
     @property
     def keys_in_l2(self) -> int:

@@ -17,7 +17,7 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 
 from pagedkv.attention.kernels.hopper.channel import Channel, receive, receive_work, release
 from pagedkv.attention.kernels.hopper.plan import Work, key_tiles
-from pagedkv.attention.kernels.hopper.results import ROWS, Results, locate
+from pagedkv.attention.kernels.hopper.results import Results, count_sinks, locate
 from pagedkv.attention.kernels.hopper.softmax import (
     Scoring,
     Softmax,
@@ -26,6 +26,7 @@ from pagedkv.attention.kernels.hopper.softmax import (
     scale_rows,
     scale_rows_unless_ones,
     start_softmax,
+    unpack_operand,
     update_softmax,
 )
 
@@ -45,7 +46,7 @@ def consume(
     inputs: Inputs, results: Results, scoring: Scoring, INDEX: gl.constexpr, CONFIG: gl.constexpr
 ) -> None:
     work = receive_work(inputs.works, 0)
-    q = _receive_queries(inputs.q, 0, INDEX)
+    q = _receive_queries(inputs.q, 0, INDEX * CONFIG.row_step)
     first, start = key_tiles(work, CONFIG)
     scores = warpgroup_mma_wait(0, [_start_scores(q, inputs.k, 0, CONFIG)])
     release(inputs.k, 0)
@@ -56,7 +57,7 @@ def consume(
     item = 0
     tile = 0  # the one whose weights are in p
     while work.num_queries > 0:
-        acc = gl.full([64, CONFIG.v_head_dim], 0, gl.float32, product_layout(CONFIG.v_head_dim))
+        acc = gl.full([64, CONFIG.columns], 0, gl.float32, product_layout(CONFIG.columns))
         while start > first:
             start -= CONFIG.keys
             softmax, p, acc, decay = _step(
@@ -71,7 +72,7 @@ def consume(
         done, done_softmax = work, softmax
         item += 1
         work = receive_work(inputs.works, item)
-        q = _receive_queries(inputs.q, item, INDEX)
+        q = _receive_queries(inputs.q, item, INDEX * CONFIG.row_step)
         first, start = key_tiles(work, CONFIG)
         softmax = start_softmax(CONFIG)
         softmax, p, acc, decay = _step(
@@ -97,18 +98,20 @@ def _step(
     CONFIG: gl.constexpr,
 ) -> tuple[Softmax, gl.tensor, gl.tensor, gl.tensor]:
     """Add the values of `tile` to `acc`, and weigh the next tile, whose first key is `start`."""
-    p = _unpack(p, q.dtype, CONFIG)
+    p = unpack_operand(p, q.dtype, product_layout(CONFIG.columns))
     scores = _start_scores(q, inputs.k, tile + 1, CONFIG)
     if CONFIG.rescales_lazily:
         acc = scale_rows_unless_ones(acc, decay)
     v = inputs.v.buffers.index(receive(inputs.v, tile))
+    if CONFIG.column_step:
+        v = v.slice(INDEX * CONFIG.column_step, CONFIG.columns, dim=1)
     acc = warpgroup_mma(p, v, acc, is_async=True)
 
     scores = warpgroup_mma_wait(1, [scores])
     release(inputs.k, tile + 1)
     softmax, weights, decay = update_softmax(softmax, scores, start, work, scoring, INDEX, CONFIG)
 
-    if CONFIG.v_head_dim > 64:  # a narrower product ends too soon to gain from this
+    if CONFIG.columns > 64:  # a narrower product ends too soon to gain from this
         # Passes at once, but is a loop, which stops ptxas lifting the next wait above the softmax.
         receive(inputs.v, tile)
     acc = warpgroup_mma_wait(0, [acc])
@@ -118,9 +121,9 @@ def _step(
 
 @gluon.jit
 def _receive_queries(
-    queries: Channel, item: gl.tensor, INDEX: gl.constexpr
+    queries: Channel, item: gl.tensor, FIRST_ROW: gl.constexpr
 ) -> gl.shared_memory_descriptor:
-    return queries.buffers.index(receive(queries, item)).slice(64 * INDEX, 64)
+    return queries.buffers.index(receive(queries, item)).slice(FIRST_ROW, 64)
 
 
 @gluon.jit
@@ -144,14 +147,6 @@ def _pack(weights: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def _unpack(pairs: gl.tensor, DTYPE: gl.constexpr, CONFIG: gl.constexpr) -> gl.tensor:
-    """The weights as the left operand of a product, which takes no instruction."""
-    halves = gl.join(pairs.to(gl.int16), (pairs >> 16).to(gl.int16)).reshape([64, CONFIG.keys])
-    layout: gl.constexpr = gl.DotOperandLayout(0, product_layout(CONFIG.v_head_dim), 2)
-    return gl.convert_layout(halves.to(DTYPE, bitcast=True), layout, True)
-
-
-@gluon.jit
 def _finish(
     results: Results,
     acc: gl.tensor,
@@ -161,11 +156,16 @@ def _finish(
     CONFIG: gl.constexpr,
 ) -> None:
     normaliser, lse = finish_softmax(softmax)
+    if results.sinks is not None:
+        rows = INDEX * CONFIG.row_step + gl.arange(0, 64, lse.type.layout)
+        share, with_sink = count_sinks(results.sinks, lse, work, rows, CONFIG)
+        if work.slot < 0:
+            normaliser, lse = normaliser * share, with_sink
     out = scale_rows(acc, normaliser)
     if work.slot < 0:
         _store(results, out, lse, work, INDEX, CONFIG)
     else:
-        _store_part(results, out, lse, work.slot * ROWS + 64 * INDEX)
+        _store_part(results, out, lse, work.slot, INDEX, CONFIG)
 
 
 @gluon.jit
@@ -179,20 +179,30 @@ def _store(
 ) -> None:
     num_rows = work.num_queries * CONFIG.pack  # later ones belong to another row of the batch
     if results.lse.base is not None:
-        rows = 64 * INDEX + gl.arange(0, 64, lse.type.layout)
+        rows = INDEX * CONFIG.row_step + gl.arange(0, 64, lse.type.layout)
         gl.store(locate(results.lse, work, rows, CONFIG), lse, rows < num_rows)
 
     vectors: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
     out = gl.convert_layout(out.to(results.out.base.dtype.element_ty), vectors)
-    rows = 64 * INDEX + gl.arange(0, 64, gl.SliceLayout(1, vectors))[:, None]
-    columns = gl.arange(0, CONFIG.v_head_dim, gl.SliceLayout(0, vectors))[None, :]
+    rows = INDEX * CONFIG.row_step + gl.arange(0, 64, gl.SliceLayout(1, vectors))[:, None]
+    columns = gl.arange(0, CONFIG.columns, gl.SliceLayout(0, vectors))[None, :]
+    columns += INDEX * CONFIG.column_step
     ours = (rows < num_rows) & (columns < CONFIG.out_dim)
     gl.store(locate(results.out, work, rows, CONFIG) + columns, out, ours)
 
 
 @gluon.jit
-def _store_part(results: Results, out: gl.tensor, lse: gl.tensor, first_cell: gl.tensor) -> None:
+def _store_part(
+    results: Results,
+    out: gl.tensor,
+    lse: gl.tensor,
+    slot: gl.tensor,
+    INDEX: gl.constexpr,
+    CONFIG: gl.constexpr,
+) -> None:
+    first_cell = slot * CONFIG.rows + INDEX * CONFIG.row_step
     gl.store(results.part_lses + first_cell + gl.arange(0, 64, lse.type.layout), lse)
     cells = first_cell + gl.arange(0, 64, gl.SliceLayout(1, out.type.layout))[:, None]
     columns = gl.arange(0, out.shape[1], gl.SliceLayout(0, out.type.layout))[None, :]
-    gl.store(results.part_outs + cells * out.shape[1] + columns, out)
+    columns += INDEX * CONFIG.column_step
+    gl.store(results.part_outs + cells * CONFIG.v_head_dim + columns, out)

@@ -4,11 +4,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
-from pagedkv.attention.kernels.hopper.channel import Channel, open_channel, open_work_channel
+from pagedkv.attention.kernels.hopper.channel import open_tiles, open_work_channel
 from pagedkv.attention.kernels.hopper.consumer import Inputs, consume
-from pagedkv.attention.kernels.hopper.loaders import Stream, Tables, load_q_and_k, load_v
-from pagedkv.attention.kernels.hopper.plan import count_items
-from pagedkv.attention.kernels.hopper.results import ROWS, STRIDES, Output, Results
+from pagedkv.attention.kernels.hopper.loaders import load_q_and_k, load_v
+from pagedkv.attention.kernels.hopper.pieces import Stream, Tables
+from pagedkv.attention.kernels.hopper.plan import count_items, draw_item
+from pagedkv.attention.kernels.hopper.results import STRIDES, Output, Results
 from pagedkv.attention.kernels.hopper.softmax import Scoring
 from pagedkv.gpu.pdl import release_successor, wait_for_predecessor
 
@@ -16,8 +17,8 @@ _STAGES = gl.constexpr(2)  # tiles of K in shared memory, and of V; more gained 
 
 
 @gluon.jit(
-    do_not_specialize=["table_stride", "window", *STRIDES],
-    do_not_specialize_on_alignment=["block_tables", "lse"],
+    do_not_specialize=["table_stride", "window", "slopes_stride", "reach", "overlaps", *STRIDES],
+    do_not_specialize_on_alignment=["block_tables", "lse", "sinks", "slopes"],
 )
 def hopper_prefill(
     plan: gl.tensor,
@@ -36,17 +37,26 @@ def hopper_prefill(
     lse_row_stride: gl.tensor,
     lse_token_stride: gl.tensor,
     lse_head_stride: gl.tensor,
+    sinks: gl.tensor | None,
     scale: gl.tensor,
     soft_cap: gl.tensor | None,
     window: gl.tensor | None,
+    slopes: gl.tensor | None,
+    slopes_stride: gl.tensor,
+    reach: gl.tensor,
+    overlaps: gl.tensor,
     DENSE: gl.constexpr,
     CONFIG: gl.constexpr,
     PDL: gl.constexpr,
 ) -> None:
+    """If it `overlaps` the kernel before, that one has waited for all that this one reads.
+
+    Programs then start as SMs come free, so each draws even its first item.
+    """
     works = open_work_channel(READERS=3)
-    queries = _open_tiles(q.dtype, CONFIG.q_stages, ROWS, CONFIG.head_dim)
-    keys = _open_tiles(k.dtype, _STAGES, CONFIG.keys, CONFIG.head_dim)
-    values = _open_tiles(v.dtype, _STAGES, CONFIG.keys, CONFIG.v_head_dim)
+    queries = open_tiles(q.dtype, CONFIG.q_stages, CONFIG.rows, CONFIG.head_dim, READERS=2)
+    keys = open_tiles(k.dtype, _STAGES, CONFIG.keys, CONFIG.head_dim, READERS=2)
+    values = open_tiles(v.dtype, _STAGES, CONFIG.keys, CONFIG.v_head_dim, READERS=2)
     fence_async_shared()  # TMA must see the barriers as they were set up
 
     tables = Tables(block_tables, table_stride)
@@ -54,28 +64,25 @@ def hopper_prefill(
     inputs = Inputs(works, queries, keys, values)
     outs = Output(out, 8 * out_row_stride, 8 * out_token_stride, 8 * out_head_stride)
     lses = Output(lse, lse_row_stride, lse_token_stride, lse_head_stride)
-    results = Results(outs, lses, part_outs, part_lses)
-    scoring = Scoring(scale, soft_cap, window)
+    results = Results(outs, lses, part_outs, part_lses, sinks)
+    scoring = Scoring(scale, soft_cap, window, slopes, slopes_stride, reach)
 
-    wait_for_predecessor(PDL)
+    first = gl.program_id(0)
+    if overlaps != 0:
+        first = draw_item(plan)
+    else:
+        wait_for_predecessor(PDL)
     release_successor(PDL)
-    if gl.program_id(0) < count_items(plan):
+    if first < count_items(plan):
         gl.warp_specialize(
             [
                 (consume, (inputs, results, scoring, 0, CONFIG)),
                 (consume, (inputs, results, scoring, 1, CONFIG)),
-                (load_q_and_k, (plan, works, q_in, k_in, tables, window, DENSE, CONFIG)),
+                (load_q_and_k, (plan, first, works, q_in, k_in, tables, window, DENSE, CONFIG)),
                 (load_v, (works, v_in, tables, CONFIG)),
             ],
             worker_num_warps=[4, 1, 1],
             worker_num_regs=[232, 40, 40],
         )
-
-
-@gluon.jit
-def _open_tiles(
-    dtype: gl.constexpr, STAGES: gl.constexpr, HEIGHT: gl.constexpr, WIDTH: gl.constexpr
-) -> Channel:
-    layout: gl.constexpr = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16)
-    buffers = gl.allocate_shared_memory(dtype, [STAGES, HEIGHT, WIDTH], layout)
-    return open_channel(buffers, STAGES, READERS=2)
+    if gl.program_id(0) == 0:  # so that whatever waits for this kernel waits for that one too
+        wait_for_predecessor(PDL)

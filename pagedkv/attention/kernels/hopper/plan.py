@@ -49,7 +49,8 @@ class RowLengths(NamedTuple):
 
 @triton.jit(
     do_not_specialize=[
-        "size", "dense_queries", "dense_keys", "min_queries", "query_offset", "reach", "max_keys"
+        "size", "dense_queries", "dense_keys", "min_queries", "query_offset", "reach", "max_keys",
+        "first_drawn",
     ],
     do_not_specialize_on_alignment=["query_starts", "seq_lens"],
 )  # fmt: skip
@@ -64,6 +65,7 @@ def plan_prefill(
     query_offset: tl.tensor | None,
     reach: tl.tensor,
     max_keys: tl.tensor,  # that one tile of queries can see
+    first_drawn: tl.tensor,  # programs take the numbers below this one by their ids
     QUERIES: tl.constexpr,
     PACKS: tl.constexpr,
     PROGRAMS: tl.constexpr,
@@ -97,7 +99,7 @@ def plan_prefill(
     for field in tl.static_range(len(fields)):
         tl.store(plan + (1 + rank) * RECORD + field, fields[field], queries > 0)
     if tl.program_id(0) == 0:
-        tl.store(plan, 0)
+        tl.store(plan, first_drawn)
         tl.store(plan + 1, num_items)
         tl.store(plan + 2, num_parts)
 
@@ -152,8 +154,8 @@ def count_parts(plan: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def draw_item(plan: tl.tensor) -> tl.tensor:
-    """The next number that nobody has; each program starts with its own id."""
-    return tl.num_programs(0) + tl.atomic_add(plan, 1, sem="relaxed")
+    """The next number that nobody has."""
+    return tl.atomic_add(plan, 1, sem="relaxed")
 
 
 @triton.jit

@@ -5,7 +5,6 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from pagedkv.attention.kernels.hopper import config
 from pagedkv.attention.kernels.hopper.plan import (
     MAX_PARTS,
     RECORD,
@@ -15,10 +14,10 @@ from pagedkv.attention.kernels.hopper.plan import (
     find_record,
     which_part,
 )
-from pagedkv.attention.kernels.softmax import LOWEST, MINUS_INF
+from pagedkv.attention.kernels.results import add_sink
+from pagedkv.attention.kernels.softmax import LN_2, LOG2_E, LOWEST, MINUS_INF
 from pagedkv.gpu.pdl import release_successor, wait_for_predecessor
 
-ROWS = tl.constexpr(config.ROWS)
 STRIDES = [f"{name}_{axis}_stride" for name in ("out", "lse") for axis in ("row", "token", "head")]
 _MERGE_ROWS = tl.constexpr(8)
 _MERGE_PARTS = tl.constexpr(4)
@@ -36,8 +35,9 @@ class Output(NamedTuple):
 class Results(NamedTuple):
     out: Output
     lse: Output
-    part_outs: tl.tensor  # float32 [slots, ROWS, padded head size]
-    part_lses: tl.tensor  # [slots, ROWS]
+    part_outs: tl.tensor  # float32 [slots, rows, padded head size]
+    part_lses: tl.tensor  # [slots, rows]
+    sinks: tl.tensor | None  # [heads]
 
 
 @triton.jit
@@ -51,7 +51,16 @@ def locate(output: Output, work: Work, rows: tl.tensor, CONFIG: tl.constexpr) ->
     )
 
 
-@triton.jit(do_not_specialize=STRIDES, do_not_specialize_on_alignment=["lse"])
+@triton.jit
+def count_sinks(
+    sinks: tl.tensor, lse: tl.tensor, work: Work, rows: tl.tensor, CONFIG: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The share of the weight that is left to these rows' keys, and their new log-sum-exp."""
+    share, lse = add_sink(lse * LOG2_E, tl.load(sinks + work.head + rows % CONFIG.pack))
+    return share, lse * LN_2
+
+
+@triton.jit(do_not_specialize=STRIDES, do_not_specialize_on_alignment=["lse", "sinks"])
 def merge_parts(
     plan: tl.tensor,
     part_outs: tl.tensor,
@@ -64,6 +73,7 @@ def merge_parts(
     lse_row_stride: tl.tensor,
     lse_token_stride: tl.tensor,
     lse_head_stride: tl.tensor,
+    sinks: tl.tensor | None,
     CONFIG: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -82,8 +92,11 @@ def merge_parts(
         for start in range(first, num_rows, parts * tl.num_programs(1) * _MERGE_ROWS):
             rows = start + tl.arange(0, _MERGE_ROWS)
             columns = tl.arange(0, CONFIG.v_head_dim)[None, :]
-            cells = (slot - part) * ROWS + rows
-            merged, log_sum = _merge(part_outs, part_lses, cells, columns, parts)
+            cells = (slot - part) * CONFIG.rows + rows
+            merged, log_sum = _merge(part_outs, part_lses, cells, columns, parts, CONFIG.rows)
+            if sinks is not None:
+                share, log_sum = count_sinks(sinks, log_sum, work, rows, CONFIG)
+                merged *= share[:, None]
             ours = (rows < num_rows)[:, None] & (columns < CONFIG.out_dim)
             tl.store(locate(outs, work, rows, CONFIG)[:, None] + columns, merged, ours)
             if lse is not None:
@@ -92,7 +105,12 @@ def merge_parts(
 
 @triton.jit
 def _merge(
-    outs: tl.tensor, lses: tl.tensor, cells: tl.tensor, columns: tl.tensor, parts: tl.tensor
+    outs: tl.tensor,
+    lses: tl.tensor,
+    cells: tl.tensor,
+    columns: tl.tensor,
+    parts: tl.tensor,
+    ROWS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The output and log-sum-exp of some rows, whose first parts are in these cells."""
     every = tl.arange(0, MAX_PARTS)[:, None]

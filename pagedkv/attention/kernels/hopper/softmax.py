@@ -19,6 +19,9 @@ class Scoring(NamedTuple):
     scale: gl.tensor  # positive
     soft_cap: gl.tensor | None
     window: gl.tensor | None
+    slopes: gl.tensor | None  # ALiBi's: [batch, heads]
+    slopes_stride: gl.tensor
+    reach: gl.tensor  # from a query's position to its horizon
 
 
 class Softmax(NamedTuple):
@@ -61,10 +64,21 @@ def update_softmax(
     else:
         scores = _tanh(scores * (scoring.scale / scoring.soft_cap))
         factor = scoring.soft_cap * LOG2_E
+    if scoring.slopes is not None:
+        scores = _add_alibi(scores * factor, start, work, scoring, INDEX, CONFIG)
+        factor = 1.0
     if _needs_mask(start, work, scoring.window, CONFIG):
         scores = _mask(scores, start, work, scoring.window, INDEX, CONFIG)
+    return add_weights(softmax, scores, factor, CONFIG.rescales_lazily)
+
+
+@gluon.jit
+def add_weights(
+    softmax: Softmax, scores: gl.tensor, factor: gl.tensor, LAZY: gl.constexpr
+) -> tuple[Softmax, gl.tensor, gl.tensor]:
+    """For masked scores, which a positive `factor` turns into logits in base 2."""
     maximum = gl.maximum(softmax.maximum, gl.max(scores, 1) * factor)
-    if CONFIG.rescales_lazily:
+    if LAZY:
         maximum = gl.where(maximum > softmax.maximum + _MAX_LAG, maximum, softmax.maximum)
     decay = gl.exp2(softmax.maximum - maximum)
     weights = gl.exp2(scores * factor - maximum[:, None])
@@ -77,6 +91,14 @@ def finish_softmax(softmax: Softmax) -> tuple[gl.tensor, gl.tensor]:
     """What to multiply each row of the output by, and the natural log-sum-exp."""
     total = gl.convert_layout(gl.sum(softmax.sums, 1), softmax.maximum.type.layout, True)
     return gl.where(total == 0, 0.0, 1.0 / total), (softmax.maximum + gl.log2(total)) * LN_2
+
+
+@gluon.jit
+def unpack_operand(pairs: gl.tensor, DTYPE: gl.constexpr, PRODUCT: gl.constexpr) -> gl.tensor:
+    """Two 16-bit values in each int32 as a product's left operand, which takes no instruction."""
+    halves = gl.join(pairs.to(gl.int16), (pairs >> 16).to(gl.int16))
+    values = halves.reshape([64, 2 * pairs.shape[1]]).to(DTYPE, bitcast=True)
+    return gl.convert_layout(values, gl.DotOperandLayout(0, PRODUCT, 2), True)
 
 
 @gluon.jit
@@ -129,6 +151,43 @@ def _tanh(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def _add_alibi(
+    logits: gl.tensor,
+    start: gl.tensor,
+    work: Work,
+    scoring: Scoring,
+    INDEX: gl.constexpr,
+    CONFIG: gl.constexpr,
+) -> gl.tensor:
+    layout: gl.constexpr = logits.type.layout
+    rows = INDEX * CONFIG.row_step + gl.arange(0, 64, gl.SliceLayout(1, layout))
+    slopes = scoring.slopes + work.row.to(gl.int64) * scoring.slopes_stride + work.head
+    slope = gl.load(slopes + rows % CONFIG.pack).to(gl.float32)[:, None] * LOG2_E
+    position = (work.horizon - scoring.reach - start + rows // CONFIG.pack)[:, None]
+    gap_start, gap = _find_gap(start, work, CONFIG)
+    thread, rest = split_columns(CONFIG)
+    before, after = (position - thread).to(gl.float32), (position + gap - thread).to(gl.float32)
+    apart = gl.where(rest < gap_start - thread, before, after) - rest.to(gl.float32)
+    return logits - slope * gl.abs(apart)
+
+
+@gluon.jit
+def _find_gap(start: gl.tensor, work: Work, CONFIG: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    """The column at which the loaders' gap begins, perhaps past this tile; and its width."""
+    return (work.key_stop & -CONFIG.piece) - start, -work.key_stop & (CONFIG.piece - 1)
+
+
+@gluon.jit
+def split_columns(CONFIG: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    """Of a column's index, two bits tell the thread, and the rest is a constant in each register.
+
+    Working on the rest alone saves a register per column.
+    """
+    columns = gl.arange(0, CONFIG.keys, gl.SliceLayout(0, product_layout(CONFIG.keys)))[None, :]
+    return columns & 6, columns & ~6
+
+
+@gluon.jit
 def _needs_mask(
     start: gl.tensor, work: Work, window: gl.tensor | None, CONFIG: gl.constexpr
 ) -> gl.tensor:
@@ -149,14 +208,10 @@ def _mask(
 ) -> gl.tensor:
     """Give -inf to keys that a query does not see, and to the gap that the loaders leave."""
     layout: gl.constexpr = scores.type.layout
-    rows = 64 * INDEX + gl.arange(0, 64, gl.SliceLayout(1, layout))
+    rows = INDEX * CONFIG.row_step + gl.arange(0, 64, gl.SliceLayout(1, layout))
     horizon = (work.horizon + rows // CONFIG.pack)[:, None]
-    gap_start = (work.key_stop & -CONFIG.piece) - start
-    gap = -work.key_stop & (CONFIG.piece - 1)
-    # Of a column's index, two bits tell the thread, and the rest is a constant in each register.
-    # Comparing only the rest saves a register per column.
-    columns = gl.arange(0, CONFIG.keys, gl.SliceLayout(0, layout))[None, :]
-    thread, rest = columns & 6, columns & ~6
+    gap_start, gap = _find_gap(start, work, CONFIG)
+    thread, rest = split_columns(CONFIG)
 
     last = gl.minimum(horizon, work.key_stop - 1) - start
     last += gl.where(last < gap_start, 0, gap)

@@ -18,8 +18,9 @@ from pagedkv.attention.kernels.hopper.mla.accumulator import accumulate
 from pagedkv.attention.kernels.hopper.mla.common import Channels, Vectors
 from pagedkv.attention.kernels.hopper.mla.loader import Pages, load_keys
 from pagedkv.attention.kernels.hopper.mla.prefetch import prefetch_first_tiles
-from pagedkv.attention.kernels.hopper.mla.scorer import score
+from pagedkv.attention.kernels.hopper.mla.scorer import Scoring, score
 from pagedkv.attention.kernels.hopper.mla.shapes import HEADS, KEYS, LATENT, ROPE
+from pagedkv.attention.kernels.hopper.pieces import Tables
 from pagedkv.attention.kernels.views import Partials, Results, View
 from pagedkv.gpu.pdl import release_successor, wait_for_predecessor
 
@@ -28,8 +29,8 @@ _PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 @gluon.jit(
-    do_not_specialize=["table_stride", "num_rows", "capacity", "num_blocks"],
-    do_not_specialize_on_alignment=["tables"],
+    do_not_specialize=["table_stride", "slopes_stride", "num_rows", "capacity", "num_blocks"],
+    do_not_specialize_on_alignment=["tables", "slopes"],
 )
 def mla_split_kernel(
     q: View,
@@ -41,6 +42,8 @@ def mla_split_kernel(
     results: Results,
     partials: Partials,
     scale: gl.tensor,
+    slopes: gl.tensor | None,
+    slopes_stride: gl.tensor,
     num_rows: gl.tensor,
     capacity: gl.tensor,
     num_blocks: gl.tensor,
@@ -53,7 +56,8 @@ def mla_split_kernel(
         gl.allocate_shared_memory(cache.dtype, [HEADS, ROPE], _SWIZZLED),
     )
     channels = _open_channels(cache.dtype)
-    pages = Pages(cache, tables, table_stride)
+    pages = Pages(cache, Tables(tables, table_stride))
+    scoring = Scoring(scale, slopes, slopes_stride)
 
     limits = num_rows, capacity, num_blocks
     prefetch_first_tiles(items, keys, tables, table_stride, limits, NUM_HEADS, BLOCK_SIZE)
@@ -62,7 +66,7 @@ def mla_split_kernel(
     gl.warp_specialize(
         [
             (accumulate, (items, channels, results.out, partials.out, NUM_HEADS)),
-            (score, (items, channels, q, queries, scale, results, partials.lse, NUM_HEADS)),
+            (score, (items, channels, q, queries, scoring, results, partials.lse, NUM_HEADS)),
             (load_keys, (items, channels.keys, pages, 0, NUM_HEADS, BLOCK_SIZE)),
             (load_keys, (items, channels.keys, pages, 1, NUM_HEADS, BLOCK_SIZE)),
             (load_keys, (items, channels.keys, pages, 2, NUM_HEADS, BLOCK_SIZE)),

@@ -1,12 +1,4 @@
-"""The warps that fetch keys by TMA, each one piece of every tile.
-
-Slots past a row's end may hold NaN, which a weight of zero does not cancel, so they must never
-reach shared memory. The copy of an item's last piece therefore starts early, so as to end on the
-last key. That leaves a gap before its keys, which holds zeros (TMA's fill for rows before a
-block's first) or earlier keys again, and which the scorer masks. Pieces after it are all zeros:
-
-    keys 0 to 37:   | 0 ... 15 | 16 ... 31 | gap 32 ... 37 | zeros |
-"""
+"""The warps that fetch keys by TMA, each one piece of every tile."""
 
 from typing import NamedTuple
 
@@ -18,15 +10,15 @@ from pagedkv.attention.kernels.hopper.channel import Channel, reserve
 from pagedkv.attention.kernels.hopper.compat import reinterpret, tma_load
 from pagedkv.attention.kernels.hopper.mla.common import first_item
 from pagedkv.attention.kernels.hopper.mla.shapes import KEYS, LATENT, PIECE, ROPE, SLAB
-from pagedkv.attention.kernels.schedule import NONE, Item, load_item
+from pagedkv.attention.kernels.hopper.pieces import Tables, find_piece
+from pagedkv.attention.kernels.schedule import NONE, load_item
 
 _TILE_BYTES = gl.constexpr(2 * KEYS * (LATENT + ROPE))
 
 
 class Pages(NamedTuple):
     cache: tma.tensor_descriptor  # [blocks, tokens, dim]
-    tables: gl.tensor | None  # None if each row is one block
-    table_stride: gl.tensor
+    tables: Tables
 
 
 @gluon.jit
@@ -44,7 +36,10 @@ def load_keys(
         following = load_item(items, item.link)  # early, to hide its latency
         for first in range(item.start, item.end, KEYS):
             # Looked up before the wait for a stage, which hides the table's latency too.
-            place = _find_piece(pages, item, first + INDEX * PIECE, BLOCK_SIZE)
+            key = first + INDEX * PIECE
+            place = find_piece(
+                pages.tables, item.row, key, item.end, key < item.end, BLOCK_SIZE, PIECE
+            )
             stage = reserve(keys, num_tiles)
             full = keys.full.index(stage)
             if INDEX == 0:  # others' bytes may land sooner, but only this opens the barrier
@@ -53,23 +48,6 @@ def load_keys(
             _copy_piece(pages.cache, place, LATENT, keys.buffers.rope.index(stage), full, INDEX)
             num_tiles += 1
         item = following
-
-
-@gluon.jit
-def _find_piece(
-    pages: Pages, item: Item, key: gl.tensor, BLOCK_SIZE: gl.constexpr
-) -> tuple[gl.tensor, gl.tensor]:
-    """The block, and the offset in it, from which to copy the piece that starts at `key`."""
-    present = key < item.end
-    if pages.tables is None:
-        block, offset = item.row, key
-    else:
-        table = pages.tables + item.row.to(gl.int64) * pages.table_stride
-        position = key.to(gl.uint32)  # never negative, and unsigned division is a plain shift
-        block = gl.load(table + position // BLOCK_SIZE, present, 0).to(gl.int32)
-        offset = (position % BLOCK_SIZE).to(gl.int32)
-    gap = gl.maximum(key + PIECE - item.end, 0)
-    return block, gl.where(present, offset - gap, -PIECE)
 
 
 @gluon.jit

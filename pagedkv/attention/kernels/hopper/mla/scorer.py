@@ -1,5 +1,7 @@
 """The warpgroup that multiplies queries by keys, and takes the online softmax in base 2."""
 
+from typing import NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
@@ -20,11 +22,18 @@ from pagedkv.attention.kernels.hopper.mla.common import (
     own_heads,
 )
 from pagedkv.attention.kernels.hopper.mla.shapes import HEADS, KEYS, LATENT, PIECE, ROPE
+from pagedkv.attention.kernels.results import add_sink
 from pagedkv.attention.kernels.schedule import NONE, Item, load_item
 from pagedkv.attention.kernels.softmax import LN_2, LOG2_E, LOWEST, MINUS_INF
 from pagedkv.attention.kernels.views import Results, View
 
 _SCORES = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, KEYS, 16]))
+
+
+class Scoring(NamedTuple):
+    scale: gl.tensor  # positive
+    slopes: gl.tensor | None  # ALiBi's: [batch, heads]
+    slopes_stride: gl.tensor
 
 
 @gluon.jit
@@ -33,12 +42,12 @@ def score(
     channels: Channels,
     q: View,
     queries: Vectors,
-    scale: gl.tensor,
+    scoring: Scoring,
     results: Results,
     partial_lse: gl.tensor,
     NUM_HEADS: gl.constexpr,
 ) -> None:
-    scale *= LOG2_E
+    scale = scoring.scale * LOG2_E
     num_tiles = 0
     num_items = 0
     item = first_item(items, NUM_HEADS)
@@ -49,6 +58,8 @@ def score(
         sums = gl.full([HEADS, KEYS], 0, gl.float32, _SCORES)  # threads add up only at the end
         for first in range(item.start, item.end, KEYS):
             scores = _multiply(queries, channels.keys, num_tiles)
+            if scoring.slopes is not None:
+                scores = _add_alibi(scores, scoring, item, first, NUM_HEADS)
             if item.end - first < KEYS:
                 scores = _mask(scores, item.end - first)
             new_largest = gl.maximum(largest, gl.max(scores, 1) * scale)
@@ -61,8 +72,14 @@ def score(
             sums = sums * decay[:, None] + weights
             num_tiles += 1
         total = gl.sum(sums, 1)
-        _send(channels.factors, num_tiles + num_items, gl.where(total == 0, 0.0, 1 / total), False)
-        _store_lse(results, partial_lse, item, largest + gl.log2(total), NUM_HEADS)
+        normaliser, lse = gl.where(total == 0, 0.0, 1 / total), largest + gl.log2(total)
+        if results.sinks is not None:  # noqa: SIM102 (the first is decided when compiling)
+            if item.slot == NONE:
+                heads, valid = own_heads(NUM_HEADS, _SCORES)
+                share, lse = add_sink(lse, gl.load(results.sinks[0] + heads, valid, 0.0))
+                normaliser *= share
+        _send(channels.factors, num_tiles + num_items, normaliser, False)
+        _store_lse(results, partial_lse, item, lse, NUM_HEADS)
         num_items += 1
         item = following
 
@@ -92,6 +109,20 @@ def _multiply(queries: Vectors, keys: Channel, tile: gl.tensor) -> gl.tensor:
     scores = warpgroup_mma(queries.latent, latent, scores, use_acc=False, is_async=True)
     scores = warpgroup_mma(queries.rope, rope, scores, is_async=True)
     return warpgroup_mma_wait(0, [scores])
+
+
+@gluon.jit
+def _add_alibi(
+    scores: gl.tensor, scoring: Scoring, item: Item, first: gl.tensor, NUM_HEADS: gl.constexpr
+) -> gl.tensor:
+    """To the tile at key `first`, before it is scaled. The last piece's keys follow a gap."""
+    heads, valid = own_heads(NUM_HEADS, _SCORES)
+    slopes = scoring.slopes + item.row.to(gl.int64) * scoring.slopes_stride + heads
+    slope = gl.load(slopes, valid, 0.0).to(gl.float32) / scoring.scale
+    columns = gl.arange(0, KEYS, gl.SliceLayout(0, _SCORES))[None, :]
+    num_keys = item.end - first
+    gap = gl.where(columns < num_keys - num_keys % PIECE, 0, PIECE - num_keys % PIECE)
+    return scores - slope[:, None] * (item.seq_len - 1 - first - columns + gap).to(gl.float32)
 
 
 @gluon.jit

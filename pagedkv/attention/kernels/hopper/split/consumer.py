@@ -1,0 +1,238 @@
+"""The warpgroup that attends: 64 rows of queries, held in registers, to one tile at a time."""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
+
+from pagedkv.attention.kernels.head_tiles import Rows, describe_rows, own_queries
+from pagedkv.attention.kernels.hopper.channel import Channel, receive, release
+from pagedkv.attention.kernels.hopper.softmax import (
+    add_weights,
+    finish_softmax,
+    product_layout,
+    scale_rows,
+    split_columns,
+    start_softmax,
+    unpack_operand,
+)
+from pagedkv.attention.kernels.hopper.split.loader import PIECE, Chain, first_item, tile_starts
+from pagedkv.attention.kernels.results import add_sink
+from pagedkv.attention.kernels.schedule import NONE, Item, load_item
+from pagedkv.attention.kernels.softmax import (
+    LN_2,
+    LOG2_E,
+    MINUS_INF,
+    Scaling,
+    to_base_2,
+    visible_keys,
+)
+from pagedkv.attention.kernels.views import Partials, Results, View, locate
+from pagedkv.gpu.pdl import release_successor
+
+
+class Options(NamedTuple):
+    scaling: Scaling  # with a positive scale, and none of the cache's
+    reach: gl.tensor | None
+
+
+class Span(NamedTuple):
+    """Some of an item's queries, which fit a tile."""
+
+    first: gl.tensor
+    count: gl.tensor
+
+
+@gluon.jit
+def consume(
+    chain: Chain,
+    q: View,
+    keys: Channel,
+    values: Channel,
+    results: Results,
+    partials: Partials,
+    options: Options,
+    L: gl.constexpr,
+    QUERIES: gl.constexpr,
+    WARM: gl.constexpr,
+) -> None:
+    """Items are read two ahead, and queries one ahead, so that it never waits for either."""
+    inputs, outputs = (keys, values), (results, partials)
+    count = 0
+    item = first_item(chain)
+    release_successor(True)
+    words = _load_queries(q, item, Span(0, item.num_queries), chain, L, QUERIES)
+    if WARM:
+        for channel in gl.static_range(2):
+            receive(inputs[channel], count)
+            release(inputs[channel], count)
+        count += 1
+    following = load_item(chain.items, gl.where(item.row == NONE, NONE, item.link))
+    while item.row != NONE:
+        next_words = _load_queries(q, following, Span(0, following.num_queries), chain, L, QUERIES)
+        third = load_item(chain.items, gl.where(following.row == NONE, NONE, following.link))
+        if chain.max_queries is None:
+            span = Span(0, 1)
+            count = _attend(words, item, span, count, chain, inputs, outputs, options, L, QUERIES)
+        else:
+            item, first, last = own_queries(item, chain.max_queries, chain.window)
+            for query in range(first, last, chain.max_queries):
+                span = Span(query, gl.minimum(last - query, chain.max_queries))
+                if query > 0:
+                    words = _load_queries(q, item, span, chain, L, QUERIES)
+                count = _attend(
+                    words, item, span, count, chain, inputs, outputs, options, L, QUERIES
+                )
+        item, following, words = following, third, next_words
+
+
+@gluon.constexpr_function
+def _words_layout(columns: int) -> gl.DistributedLinearLayout:
+    """The left operand of a product, with two neighbouring values in each int32."""
+    registers = [[8, 0], *([0, word] for word in (4, 8, 16, 32) if word < columns // 2)]
+    lanes = [[0, 1], [0, 2], [1, 0], [2, 0], [4, 0]]
+    return gl.DistributedLinearLayout(registers, lanes, [[16, 0], [32, 0]], [], [64, columns // 2])
+
+
+@gluon.jit
+def _rows(chain: Chain, LAYOUT: gl.constexpr, L: gl.constexpr, QUERIES: gl.constexpr) -> Rows:
+    return describe_rows(gl.arange(0, 64, gl.SliceLayout(1, LAYOUT)), chain.place, L, QUERIES)
+
+
+@gluon.jit
+def _load_queries(
+    q: View, item: Item, span: Span, chain: Chain, L: gl.constexpr, QUERIES: gl.constexpr
+) -> gl.tensor:
+    LAYOUT: gl.constexpr = _words_layout(L.head_dim)
+    rows = _rows(chain, LAYOUT, L, QUERIES)
+    valid = rows.has_head & (rows.query < span.count) & (item.row != NONE)
+    heads = locate(q, 0, item.first_token + span.first + rows.query, rows.head)
+    words = heads.to(gl.pointer_type(gl.int32), bitcast=True)[:, None]
+    columns = gl.arange(0, L.head_dim // 2, gl.SliceLayout(0, LAYOUT))[None, :]
+    return gl.load(words + columns, valid[:, None], 0)
+
+
+@gluon.jit
+def _attend(
+    words: gl.tensor,
+    item: Item,
+    span: Span,
+    count: gl.tensor,
+    chain: Chain,
+    inputs: gl.tuple,
+    outputs: gl.tuple,
+    options: Options,
+    L: gl.constexpr,
+    QUERIES: gl.constexpr,
+) -> gl.tensor:
+    """Attend to the item's keys and store the result. Returns the channels' new count."""
+    SCORES: gl.constexpr = product_layout(L.keys)
+    OUTPUT: gl.constexpr = product_layout(L.head_dim)
+    keys, values = inputs
+    results, partials = outputs
+    DTYPE: gl.constexpr = keys.buffers.dtype
+    scaling, rows = options.scaling, _rows(chain, SCORES, L, QUERIES)
+    valid = rows.has_head & (rows.query < span.count)
+    positions = item.seq_len - item.num_queries + span.first + rows.query
+    low, high = visible_keys(positions, item.seq_len, chain.window, options.reach)
+    low, high = gl.maximum(low, item.start), gl.minimum(high, item.end)
+    if results.sinks is not None:
+        sinks = gl.load(results.sinks[0] + rows.head, valid, 0.0)
+    if L.alibi:
+        slopes = scaling.slopes + item.row.to(gl.int64) * scaling.slopes_stride + rows.head
+        slope = gl.load(slopes, valid, 0.0).to(gl.float32) * LOG2_E
+
+    first, step = tile_starts(item, chain.place, L)
+    own_run = (rows.head // L.group_size - chain.place.kv_head) * step
+    softmax = start_softmax(L)
+    acc = gl.full([64, L.head_dim], 0, gl.float32, OUTPUT)
+    for start in range(first, item.end, step):
+        q = unpack_operand(words, DTYPE, SCORES)
+        k = keys.buffers.index(receive(keys, count)).permute([1, 0])
+        scores = gl.full([64, L.keys], 0, gl.float32, SCORES)
+        scores = warpgroup_mma_wait(0, [warpgroup_mma(q, k, scores, use_acc=False, is_async=True)])
+        release(keys, count)
+
+        run = Run(own_run, step, (item.end & -PIECE) - start, -item.end & (PIECE - 1))
+        factor = scaling.scores * LOG2_E
+        if scaling.soft_cap is not None:
+            scores, factor = to_base_2(scores, scaling.scores, scaling.soft_cap), 1.0
+        if L.alibi:
+            scores, factor = (
+                scores * factor - slope[:, None] * _apart(positions - start, run, L),
+                1.0,
+            )
+        scores = _mask(scores, low - start, high - start, run, L)
+        softmax, weights, decay = add_weights(softmax, scores, factor, LAZY=False)
+
+        p = gl.convert_layout(weights.to(DTYPE), gl.DotOperandLayout(0, OUTPUT, 2), True)
+        acc = scale_rows(acc, decay)
+        v = values.buffers.index(receive(values, count))
+        acc = warpgroup_mma_wait(0, [warpgroup_mma(p, v, acc, is_async=True)])
+        release(values, count)
+        count += 1
+
+    normaliser, lse = finish_softmax(softmax)
+    lse *= LOG2_E
+    query = span.first + rows.query
+    if item.slot == NONE:
+        if results.sinks is not None:
+            share, lse = add_sink(lse, sinks)
+            normaliser *= share
+        token = item.first_token + query
+        out = scale_rows(acc, normaliser)
+        _store_heads(locate(results.out, 0, token, rows.head), valid, out)
+        if results.lse is not None:
+            gl.store(locate(results.lse, 0, token, rows.head), lse * LN_2, valid)
+    else:
+        index = (item.slot.to(gl.int64) * QUERIES + query) * L.num_heads + rows.head
+        _store_heads(partials.out + index * L.v_tile, valid, scale_rows(acc, normaliser))
+        gl.store(partials.lse + index, lse, valid)
+    return count
+
+
+class Run(NamedTuple):
+    """The columns of a tile that hold the keys of each row's own KV head."""
+
+    first: gl.tensor
+    length: gl.tensor
+    gap_start: gl.tensor  # within the run, or past it
+    gap: gl.tensor
+
+
+@gluon.jit
+def _mask(
+    scores: gl.tensor, low: gl.tensor, high: gl.tensor, run: Run, L: gl.constexpr
+) -> gl.tensor:
+    """Give -inf to all but the tile's keys from `low` up to `high`."""
+    low, high = gl.maximum(low, 0), gl.minimum(high, run.length)
+    low += gl.where(low < run.gap_start, 0, run.gap)
+    high += gl.where(high <= run.gap_start, 0, run.gap)
+    thread, rest = split_columns(L)
+    zero = run.first[:, None] - thread
+    scores = gl.where(
+        (rest >= zero + low[:, None]) & (rest < zero + high[:, None]), scores, MINUS_INF
+    )
+    if (run.gap > 0) & (run.gap_start < run.length):
+        gap_start = zero + run.gap_start
+        scores = gl.where((rest >= gap_start) & (rest < gap_start + run.gap), MINUS_INF, scores)
+    return scores
+
+
+@gluon.jit
+def _apart(positions: gl.tensor, run: Run, L: gl.constexpr) -> gl.tensor:
+    """How far each row's query, counted from the tile's first key, is from each column's key."""
+    thread, rest = split_columns(L)
+    zero = run.first[:, None] - thread
+    before = (zero + positions[:, None]).to(gl.float32)
+    column = gl.where(rest < zero + run.gap_start, before, before + run.gap)
+    return gl.abs(column - rest.to(gl.float32))
+
+
+@gluon.jit
+def _store_heads(heads: gl.tensor, valid: gl.tensor, tile: gl.tensor) -> None:
+    ROWS: gl.constexpr = gl.SliceLayout(1, tile.type.layout)
+    heads, valid = gl.convert_layout(heads, ROWS, True), gl.convert_layout(valid, ROWS, True)
+    columns = gl.arange(0, tile.shape[1], gl.SliceLayout(0, tile.type.layout))
+    gl.store(heads[:, None] + columns[None, :], tile.to(heads.dtype.element_ty), valid[:, None])
