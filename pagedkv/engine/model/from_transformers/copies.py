@@ -30,11 +30,16 @@ def select_attention(model: nn.Module, name: str) -> None:
         config._attn_implementation = name
 
 
-def with_forward(model: Module, path: str, forward: Any) -> Module:
-    """A shallow copy of `model`, in which the submodule at `path` runs `forward`."""
+def shallow_copy(model: Module) -> Module:
     twin = object.__new__(type(model))
     vars(twin).update(vars(model), _modules=dict(model._modules), _compiled_call_impl=None)
     vars(twin).pop("forward", None)  # it would be bound to the original
+    return twin
+
+
+def with_forward(model: Module, path: str, forward: Any) -> Module:
+    """A shallow copy of `model`, in which the submodule at `path` runs `forward`."""
+    twin = shallow_copy(model)
     if path:
         name, _, rest = path.partition(".")
         twin._modules[name] = with_forward(model.get_submodule(name), rest, forward)

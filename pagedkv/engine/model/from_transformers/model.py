@@ -10,7 +10,14 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from pagedkv.engine.model.check import check_model, state_tensors
 from pagedkv.engine.model.checkpoint import describe
-from pagedkv.engine.model.from_transformers import copies, latent, passes, positions, recurrent
+from pagedkv.engine.model.from_transformers import (
+    copies,
+    fused,
+    latent,
+    passes,
+    positions,
+    recurrent,
+)
 from pagedkv.engine.model.from_transformers.attention import (
     paged_attention,
     take_over_query_scaling,
@@ -53,7 +60,8 @@ class TransformersModel:
         for each in module.modules():
             if hasattr(each, "warn_if_padding_and_no_attention_mask"):  # it would sync
                 each.warn_if_padding_and_no_attention_mask = lambda *args, **kwargs: None
-        traced = trace(module, self.device)
+        with fused.recording_calls(module) as calls:
+            traced = trace(module, self.device)
         copies.select_attention(module, PAGED)
 
         self.layer_specs = tuple(traced.specs)
@@ -66,12 +74,14 @@ class TransformersModel:
         if self.vocab_size > getattr(module.get_input_embeddings(), "num_embeddings", 2**63):
             raise CheckpointError("it has logits for tokens that it cannot embed")
         self._body = module.get_submodule(traced.body)
+        self._derive = fused.swap_layers(module, self._body, calls)
         # The model's own code scales and caps its logits: this copy of it skips only the body.
         skip = functools.partial(_skip_body, traced.body_output)
         self._head = copies.with_forward(module, traced.body, skip)
 
     def forward(self, token_ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         this = passes.EnginePass(self.layer_specs, positions, attend)
+        this.derived |= self._derive()
         with passes.running(this):
             out = self._body(
                 input_ids=token_ids[None], position_ids=positions[None], use_cache=False
@@ -135,6 +145,8 @@ def _skip_body(output: type, *_others: Any, inputs_embeds: Tensor, **_more: Any)
 
 class _NoAttend:
     """Gives zeros, and does nothing that `find_sync` would take for the model's."""
+
+    is_decode = False
 
     def __init__(self, model: TransformersModel) -> None:
         self._specs: Any = model.layer_specs

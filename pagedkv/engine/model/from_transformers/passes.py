@@ -33,6 +33,7 @@ class AttentionCall(NamedTuple):
 
 class Pass(Protocol):
     positions: Tensor
+    is_decode: bool
 
     def attention(self, call: AttentionCall) -> Tensor:
         """The next layer's output [tokens, heads, dim]."""
@@ -55,24 +56,34 @@ def running(this: Pass) -> Iterator[None]:
         current.reset(token)
 
 
+def engine_pass() -> "EnginePass":
+    """For the fused layers, which are swapped in after the trace."""
+    return cast(EnginePass, current.get())
+
+
 class EnginePass:
     """Hands each layer's call to `attend`."""
 
     def __init__(
         self, specs: Sequence[KVSpec | StateSpec], positions: Tensor, attend: Attend
     ) -> None:
-        self.positions = positions
+        self.positions, self.is_decode = positions, attend.is_decode
+        self.derived: dict[Any, Any] = {}  # what is worked out once for all layers
         self._specs, self._attend = specs, attend
         self._layers = iter(range(len(specs)))
 
     def attention(self, call: AttentionCall) -> Tensor:
+        q, k, v = (part[0].transpose(0, 1) for part in (call.q, call.k, call.v))
+        return self.attend(q, k, v, **call.options)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+        """As `attention`, with tensors [tokens, heads, dim]."""
         layer = self._next_layer()
         spec = cast(KVSpec, self._specs[layer])
-        q, k, v = (part[0].transpose(0, 1) for part in (call.q, call.k, call.v))
         # A model may rotate in float32 and leave it to its attention function to convert.
         keys = None if spec.shares is not None else k.to(v.dtype)
         values = None if spec.shares is not None or spec.latent else v
-        return self._attend(layer, q.to(v.dtype), keys, values, window=spec.window, **call.options)
+        return self._attend(layer, q.to(v.dtype), keys, values, window=spec.window, **options)
 
     def state(self, spec: StateSpec) -> States:
         return self._attend.state(self._next_layer())

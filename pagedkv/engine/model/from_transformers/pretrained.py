@@ -16,6 +16,7 @@ from transformers.models.auto import modeling_auto
 from pagedkv.engine.model.checkpoint import Checkpoint, describe
 from pagedkv.engine.model.config import class_names, refuse_other_weights, with_text_part
 from pagedkv.engine.model.from_transformers.config_file import check_rope_keys, plain_copy
+from pagedkv.engine.model.from_transformers.fused import lay_end_to_end
 from pagedkv.engine.model.settings import Settings
 from pagedkv.engine.model.stored import StoredTensor, open_tensors
 from pagedkv.engine.model.weights import FLOAT_FORMATS, not_float, warn_of_untied
@@ -65,7 +66,7 @@ class Pretrained:
             generator.manual_seed(seed)
             model = type(self._empty)._from_config(self._empty.config, dtype=dtype)
         _drop_other_modalities(model)
-        return model.to(device)
+        return _place(model, device)
 
     def read(self, device: torch.device, dtype: torch.dtype) -> nn.Module:
         """transformers gets tensors and not the folder, so our rules choose among its files."""
@@ -91,7 +92,12 @@ class Pretrained:
         if device.type == "cpu":  # or else the weights would follow any change to the mapped files
             for tensor in itertools.chain(model.parameters(), model.buffers()):
                 tensor.data = tensor.data.clone()
-        return model.to(device)
+        return _place(model, device)
+
+
+def _place(model: nn.Module, device: torch.device) -> nn.Module:
+    lay_end_to_end(model.to(device))
+    return model
 
 
 def _text_class(config: Settings) -> Any:

@@ -87,6 +87,8 @@ def _reach(size: int | None, config: Any) -> dict[str, int]:
 class _Tracer:
     """A pass that computes nothing, and notes what each layer would keep."""
 
+    is_decode = False
+
     def __init__(self, device: torch.device) -> None:
         self.positions = torch.arange(NUM_TOKENS, device=device)
         self.specs: list[KVSpec | StateSpec] = []

@@ -1,0 +1,11 @@
+"""Our fused layers in place of a model's own, wherever the two are shown to be equal.
+
+`probe` proves what a module computes, and `norms`, `mlp`, `attention` and `projections` each
+replace one kind. The code between those modules stays the model's: `pending` fuses across it.
+"""
+
+from pagedkv.engine.model.from_transformers.fused.probe import recording_calls
+from pagedkv.engine.model.from_transformers.fused.projections import Projections, lay_end_to_end
+from pagedkv.engine.model.from_transformers.fused.swap import swap_layers
+
+__all__ = ["Projections", "lay_end_to_end", "recording_calls", "swap_layers"]
