@@ -2,6 +2,7 @@
 
 python -m bench.engine
 python -m bench.engine --models Qwen3-0.6B --engines pagedkv --cases batch
+python -m bench.engine --models Qwen3-8B --engines pagedkv pagedkv-transformers
 """
 
 import argparse
@@ -11,6 +12,7 @@ import json
 import multiprocessing
 import re
 import time
+import traceback
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -21,12 +23,13 @@ from bench.engine.runs import CASES, ENGINES
 
 RESULTS = Path(__file__).parents[1] / "results"
 MODELS = Path(__file__).parents[2] / "build" / "models"  # vLLM's compile cache goes by the path
+PUBLISHED = [name for name in models.CONFIGS if name != "tiny"]
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m bench.engine", description=__doc__.split("\n")[0])
     add = parser.add_argument
-    add("--models", nargs="+", choices=models.CONFIGS, default=["Qwen3-0.6B", "Qwen3-8B"])
+    add("--models", nargs="+", choices=models.CONFIGS, default=PUBLISHED)
     add("--engines", nargs="+", choices=ENGINES, default=list(ENGINES))
     add("--cases", nargs="+", choices=CASES, default=CASES)
     add("--options", type=json.loads, default={}, help="pagedkv's engine options, as JSON")
@@ -53,19 +56,28 @@ def _default_output(runs: list[dict[str, Any]]) -> Path:
 def main() -> None:
     args = parse_arguments()
     runs: list[dict[str, Any]] = []
+    failed = []
     settings = {name: vars(args)[name] for name in DEFAULTS}
     record = {"format": FORMAT, **settings, "runs": runs}
     for name, engine in itertools.product(args.models, args.engines):
+        if engine == "pagedkv-transformers" and not models.has_decoder(name):
+            continue  # it is what "pagedkv" runs
         folder = MODELS / name
         folder.mkdir(parents=True, exist_ok=True)
         models.write_folder(name, folder)
         # A process for each run, so that start-up is timed from nothing.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            results = process.submit(ENGINES[engine], name, folder, args, time.time()).result()
-        runs.append({"engine": engine, "model": name, **_rounded(results)})
+            outcome = process.submit(ENGINES[engine], name, folder, args, time.time())
+        if error := outcome.exception():  # the other runs are still worth having
+            traceback.print_exception(error)
+            failed.append(f"{engine} on {name}")
+            continue
+        runs.append({"engine": engine, "model": name, **_rounded(outcome.result())})
         print(json.dumps(runs[-1]), flush=True)
         output = args.output or _default_output(runs)
         output.write_text(json.dumps(record, indent=1) + "\n")
+    if failed:
+        raise SystemExit(f"These runs failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

@@ -46,14 +46,22 @@ def offline(record: Json) -> str:
             rows.append(
                 [
                     f"{run['model']}, {case}",
-                    f"{ours['tokens_per_s']:,.0f}",
-                    f"{theirs:,.0f}" if theirs else "not run",
-                    f"{ours['tokens_per_s'] / theirs:.2f}{TIMES}" if theirs else "",
+                    *_compared(ours["tokens_per_s"], theirs),
                     f"{ours['share_of_floor']:.0%}" if "share_of_floor" in ours else "",
                     f"{ours['gpu_busy_share']:.1%}",
                     f"{ours['host_us_per_step']:,.0f}",
                 ]
             )
+    return _table(rows)
+
+
+def route(record: Json) -> str:
+    rows = [["Case", "transformers' code", "our decoder", "ratio"]]
+    for case in OFFLINE:
+        own = {run["model"]: run[case]["tokens_per_s"] for run in _runs(record, "pagedkv", case)}
+        for run in _runs(record, "pagedkv-transformers", case):
+            figures = _compared(run[case]["tokens_per_s"], own.get(run["model"]))
+            rows.append([f"{run['model']}, {case}", *figures])
     return _table(rows)
 
 
@@ -89,13 +97,18 @@ def resources(record: Json) -> str:
 
 
 BLOCKS: dict[str, Callable[[Json], str]] = {
-    block.__name__: block for block in (machine, offline, online, shared, resources)
+    block.__name__: block for block in (machine, offline, route, online, shared, resources)
 }
 
 
 def fill(page: str, record: Json) -> str:
     """Replace what stands between `<!-- engine: NAME -->` and `<!-- end -->` in a page."""
     return MARKED_BLOCK.sub(lambda match: f"{match[1]}{BLOCKS[match[2]](record)}\n{match[3]}", page)
+
+
+def _compared(rate: float, other: float | None) -> list[str]:
+    beside = [f"{other:,.0f}", f"{rate / other:.2f}{TIMES}"] if other else ["not run", ""]
+    return [f"{rate:,.0f}", *beside]
 
 
 def _runs(record: Json, engine: str, having: str) -> list[Json]:

@@ -27,10 +27,10 @@ def run_pagedkv(name: str, folder: Path, args: argparse.Namespace, born: float) 
     ours.offline(llm, workloads.warm_up().scaled(args.scale))
     for case, workload in _offline_cases(args).items():
         results[case] = ours.offline(llm, workload)
-        if machine:
+        if machine and models.has_decoder(name):
             floor = workloads.floor_seconds(workload, models.CONFIGS[name], machine)
             results[case]["share_of_floor"] = floor / results[case]["seconds"]
-    if "online" in args.cases:
+    if "online" in args.cases and name in ONLINE_RATES:
         rate = ONLINE_RATES[name]
         arrivals = workloads.online(rate, ONLINE_SECONDS * args.scale)
         results["online"] = {"requests_per_s": rate, **ours.online(llm, *arrivals)}
@@ -47,10 +47,17 @@ def run_pagedkv(name: str, folder: Path, args: argparse.Namespace, born: float) 
     return results | ({"machine": machine} if machine else {})
 
 
+def run_route(name: str, folder: Path, args: argparse.Namespace, born: float) -> Json:
+    """pagedkv in transformers' code, for a model that it would run in its own decoder."""
+    options = args.options | {"model_impl": "transformers"}
+    changes = {"options": options, "cases": list(_offline_cases(args))}
+    return run_pagedkv(name, folder, argparse.Namespace(**vars(args) | changes), born)
+
+
 def run_vllm(name: str, folder: Path, args: argparse.Namespace, born: float) -> Json:
     from bench.engine import peer
 
-    llm = peer.start(folder, args.peer_options)
+    llm = peer.start(folder, models.PEER_OPTIONS.get(name, {}) | args.peer_options)
     llm.generate("hello", peer.params(1), use_tqdm=False)
     results: Json = {"version": peer.VERSION, "first_token_s": time.time() - born}
     peer.offline(llm, workloads.warm_up().scaled(args.scale))
@@ -60,7 +67,7 @@ def run_vllm(name: str, folder: Path, args: argparse.Namespace, born: float) -> 
     return results
 
 
-ENGINES = {"pagedkv": run_pagedkv, "vllm": run_vllm}
+ENGINES = {"pagedkv": run_pagedkv, "pagedkv-transformers": run_route, "vllm": run_vllm}
 
 
 def _offline_cases(args: argparse.Namespace) -> dict[str, workloads.Workload]:

@@ -1,11 +1,14 @@
 """The engine benchmark runs, and its page is made from what it records."""
 
 import argparse
+import json
 from pathlib import Path
 
 import pytest
 
-from bench.engine import models, report, runs, workloads
+from bench.engine import join, models, report, runs, workloads
+from pagedkv.engine.model.checkpoint import Checkpoint
+from pagedkv.engine.model.from_transformers import Pretrained
 
 PAGE = Path(__file__).parents[2] / "docs" / "benchmarks.md"
 
@@ -42,3 +45,39 @@ def test_every_case_runs_and_fills_the_page(tmp_path, monkeypatch):
         assert words in page
     assert report.fill(page, record) == page
     assert report.fill(page, record | {"runs": []}).count(report.MISSING) == 4
+
+
+def test_the_route_is_published_beside_our_decoder(tmp_path, monkeypatch):
+    monkeypatch.setattr(runs, "_describe_machine", lambda: None)
+    models.write_folder("tiny", tmp_path)
+    args = argparse.Namespace(cases=["single", "online"], scale=0.01, options={"device": "cpu"})
+    results = runs.run_route("tiny", tmp_path, args, 0.0)
+    assert "online" not in results
+    twice = {"single": {"tokens_per_s": 2 * results["single"]["tokens_per_s"]}}
+    both = [
+        {"engine": "pagedkv-transformers", "model": "tiny", **results},
+        {"engine": "pagedkv", "model": "tiny", **twice},
+    ]
+    page = PAGE.with_name("models.md").read_text(encoding="utf-8")
+    assert f"0.50{report.TIMES}" in report.fill(page, {"runs": both})
+
+
+def test_separate_commands_join():
+    def record(engine, mark, **settings):
+        return report.DEFAULTS | settings | {"runs": [{"engine": engine, "model": "a", "x": mark}]}
+
+    peer = record("vllm", 2, peer_options={"seed": 1})
+    joined = join.join([record("pagedkv", 1, scale=0.5), peer, record("pagedkv", 3)])
+    assert [run["x"] for run in joined["runs"]] == [3, 2]
+    assert (joined["peer_options"], joined["scale"]) == ({"seed": 1}, 1)
+    with pytest.raises(ValueError, match="differ in scale"):
+        join.join([record("pagedkv", 1, scale=0.5), peer])
+
+
+@pytest.mark.parametrize(("name", "billions"), [("Qwen3.5-9B", 9.4), ("DeepSeek-V2-Lite", 15.7)])
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_the_models_have_their_real_sizes(name, billions, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(models.CONFIGS[name]))
+    checkpoint = Checkpoint(str(tmp_path), None)
+    empty = Pretrained(checkpoint, checkpoint.config(), trust_remote_code=False)._empty
+    assert empty.num_parameters() / 1e9 == pytest.approx(billions, abs=0.05)
