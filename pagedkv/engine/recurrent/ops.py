@@ -2,6 +2,7 @@
 
 Entry i has the tokens `query_starts[i]:query_starts[i + 1]` and the state `state[indices[i]]`,
 which is updated in place. An entry with no tokens touches nothing, and padding tokens get zeros.
+`is_decode` is `attend.is_decode`, and saves launches.
 """
 
 import functools
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 
 from pagedkv.engine.recurrent import reference
+from pagedkv.engine.recurrent.reference import Gating
 from pagedkv.gpu import runtime
 
 
@@ -22,12 +24,18 @@ def causal_conv(
     state: Tensor,
     indices: Tensor,
     query_starts: Tensor,
+    *,
+    silu: bool = False,
+    is_decode: bool = False,
 ) -> Tensor:
     """Convolve each channel of `x` [tokens, channels] with its row of `weight` [channels, width].
 
-    `state` is [slots, width - 1, channels]: a sequence's last inputs, oldest first.
+    `state` is [slots, width - 1, channels]: a sequence's last inputs, oldest first. `silu` applies
+    SiLU to the result.
     """
-    return _implementation(x.device).causal_conv(x, weight, bias, state, indices, query_starts)
+    return _implementation(x.device).causal_conv(
+        x, weight, bias, state, indices, query_starts, silu, is_decode
+    )
 
 
 def gated_delta_rule(
@@ -39,6 +47,9 @@ def gated_delta_rule(
     state: Tensor,
     indices: Tensor,
     query_starts: Tensor,
+    *,
+    gating: Gating | None = None,
+    is_decode: bool = False,
 ) -> Tensor:
     """Gated DeltaNet (arXiv 2412.06464). With q and k scaled to length 1, each token does::
 
@@ -48,10 +59,11 @@ def gated_delta_rule(
 
     `q` and `k` are [tokens, key heads, key_dim]; `v` and the result are [tokens, heads,
     value_dim]; `log_decay` and `beta` are [tokens, heads]; `state` is float32 [slots, heads,
-    key_dim, value_dim]. Neighbouring heads share a key head.
+    key_dim, value_dim]. Neighbouring heads share a key head. With `gating`, `log_decay` and `beta`
+    are its `a` and `b`.
     """
     return _implementation(q.device).gated_delta_rule(
-        q, k, v, log_decay, beta, state, indices, query_starts
+        q, k, v, log_decay, beta, state, indices, query_starts, gating, is_decode
     )
 
 

@@ -2,12 +2,26 @@
 
 import itertools
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 NORM_EPS = 1e-6
 CHUNK_TOKENS = 64
+
+
+class Gating(NamedTuple):
+    """How a layer's projections `a` and `b` become its gates. The tensors are [heads]::
+
+    log_decay = -exp(log_rate) softplus(a + bias)
+    beta = max_beta sigmoid(b)
+    """
+
+    log_rate: Tensor
+    bias: Tensor
+    max_beta: float = 1.0
 
 
 def causal_conv(
@@ -17,12 +31,15 @@ def causal_conv(
     state: Tensor,
     indices: Tensor,
     query_starts: Tensor,
+    silu: bool = False,
+    is_decode: bool = False,
 ) -> Tensor:
     out = x.new_zeros(x.shape)
     for slot, start, stop in _entries(indices, query_starts):
         inputs = torch.cat([state[slot], x[start:stop]])
         total = (inputs.float().unfold(0, weight.shape[1], 1) * weight).sum(-1)
-        out[start:stop] = total if bias is None else total + bias
+        total = total if bias is None else total + bias
+        out[start:stop] = functional.silu(total) if silu else total
         state[slot] = inputs[stop - start :]
     return out
 
@@ -36,7 +53,13 @@ def gated_delta_rule(
     state: Tensor,
     indices: Tensor,
     query_starts: Tensor,
+    gating: Gating | None = None,
+    is_decode: bool = False,
 ) -> Tensor:
+    if gating is not None:
+        rates = gating.log_rate.float().exp()
+        log_decay = -rates * functional.softplus(log_decay.float() + gating.bias)
+        beta = gating.max_beta * beta.float().sigmoid()
     out, group = v.new_zeros(v.shape), v.shape[1] // k.shape[1]
     q, k = (_unit(x.float()).repeat_interleave(group, dim=1) for x in (q, k))
     inputs = [x.float().transpose(0, 1) for x in (q * q.shape[2] ** -0.5, k, v, log_decay, beta)]

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from pagedkv.engine.recurrent import launch, reference
+from pagedkv.engine.recurrent import Gating, launch, reference
 from tests import offline
 
 SLOTS = [3, 1, 0, 4, 0]  # the entries with no tokens point at slot 0
@@ -78,6 +78,55 @@ def test_gated_delta_rule(ops, dtype, tolerance, device):
     torch.testing.assert_close(state, expected_state, atol=2e-5, rtol=2e-5)
 
 
+@each_implementation
+@pytest.mark.parametrize("counts", [[1, 1, 1, 0, 0], [3, 20, 0, 1, 0]], ids=["decode", "mixed"])
+def test_silu_and_the_gates_are_applied(ops, counts, device):
+    is_decode, where = max(counts) == 1, layout(counts, device)
+    *inputs, state = conv_inputs(counts, device, torch.float32)
+    expected_state = state.clone()
+    expected = functional.silu(reference.causal_conv(*inputs, expected_state, *where))
+    out = ops.causal_conv(*inputs, state, *where, True, is_decode)
+    torch.testing.assert_close((out, state), (expected, expected_state))
+
+    *inputs, _, _, state = delta_inputs(counts, device, torch.float32)
+    a, b = 5 * randn(2, len(out), 4, device=device)
+    log_rate, bias = randn(2, 4, device=device)
+    gates = -log_rate.exp() * functional.softplus(a + bias), 2 * b.sigmoid()
+    expected_state = state.clone()
+    expected = reference.gated_delta_rule(*inputs, *gates, expected_state, *where)
+    out = ops.gated_delta_rule(*inputs, a, b, state, *where, Gating(log_rate, bias, 2.0), is_decode)
+    torch.testing.assert_close((out, state), (expected, expected_state), atol=2e-5, rtol=2e-5)
+
+
+@pytest.mark.parametrize("keys_are_alike", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "sizes"),  # the interpreter's bfloat16 products are wrong
+    [
+        (torch.float16, (1, 2, 12, 40)),
+        pytest.param(torch.bfloat16, (16, 32, 128, 128), marks=pytest.mark.gpu),
+    ],
+)
+def test_long_entries_run_in_chunks(dtype, sizes, keys_are_alike, device, monkeypatch):
+    """Like keys and no decay make the worst triangular system."""
+    monkeypatch.setattr(launch, "SIDE_BY_SIDE", 1)
+    counts, (key_heads, heads, key_dim, value_dim) = [65, 1, 0, 133, 0], sizes
+    tokens, where = sum(counts) + PADDING, layout(counts, device)
+    q, k = randn(tokens, 2, key_heads, key_dim, device=device, dtype=dtype).unbind(1)
+    v = randn(tokens, heads, value_dim, device=device, dtype=dtype)
+    a, b = randn(tokens, 2, heads, device=device, dtype=dtype).unbind(1)
+    k, a = (k + 9, a - 9) if keys_are_alike else (k, 3 * a - 4)
+    a[70] = 1000  # which forgets all
+    gating = Gating(*randn(2, heads, device=device, dtype=dtype))
+    state = randn(5, heads, key_dim, value_dim, device=device)
+    expected_state = state.clone()
+    expected = reference.gated_delta_rule(q, k, v, a, b, expected_state, *where, gating)
+    out = launch.gated_delta_rule(q, k, v, a, b, state, *where, gating)
+    assert not out[-PADDING:].any()
+    for ours, theirs in (out.float(), expected.float()), (state, expected_state):
+        errors = (ours - theirs).flatten(1).norm(dim=1)
+        assert errors.max() < 4 * torch.finfo(dtype).eps * theirs.flatten(1).norm(dim=1).max()
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("name", "make_inputs"), [("causal_conv", conv_inputs), ("gated_delta_rule", delta_inputs)]
@@ -99,4 +148,10 @@ def test_one_graph_serves_any_layout(name, make_inputs, device):
 @pytest.mark.parametrize("target", offline.PORTABLE)
 def test_kernels_compile(target):
     kernels = offline.compiled_kernels(target, "tests.engine.recurrent.launches:everything")
-    assert kernels == {"conv_kernel", "conv_state_kernel", "delta_rule_kernel"}
+    assert kernels == {
+        "conv_kernel",
+        "conv_state_kernel",
+        "delta_rule_kernel",
+        "chunk_systems_kernel",
+        "chunk_scan_kernel",
+    }
