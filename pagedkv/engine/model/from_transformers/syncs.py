@@ -19,6 +19,10 @@ _SIZED_BY_VALUES = {
     *("argwhere", "bincount", "masked_select", "nonzero", "unique", "unique_consecutive"),
 }
 _FROM_HOST = {"as_tensor", "tensor"}
+_REFERENCES = {
+    "pagedkv.engine.recurrent.reference",
+    "pagedkv.engine.model.from_transformers.fused.reference",
+}
 
 
 def find_sync(run: Callable[[], object], device: torch.device) -> str | None:
@@ -68,10 +72,10 @@ class _Watcher(TorchFunctionMode):
 
 
 def _calling_module() -> str | None:
-    """`None` inside our recurrent operators, which read the layout only where no graph runs."""
+    """`None` inside our references, which read values only where no graph runs."""
     frame = inspect.currentframe()
     while frame is not None:
-        if frame.f_globals.get("__name__", "").startswith("pagedkv.engine.recurrent"):
+        if frame.f_globals.get("__name__") in _REFERENCES:
             return None
         if isinstance(module := frame.f_locals.get("self"), nn.Module):
             return type(module).__name__

@@ -37,8 +37,10 @@ def _convolve(
     inside = channels < CHANNELS
     weights, inputs = (), ()
     for tap in tl.static_range(WIDTH):  # all loads first, or each would wait for the one before
-        weights += (tl.load(weight_ptr + channels * WIDTH + tap, inside, other=0.0),)
-        inputs += (_load_input(source, offset - (WIDTH - 1 - tap), mask, CHANNELS, WIDTH),)
+        weight = tl.load(weight_ptr + channels * WIDTH + tap, inside, other=0.0)
+        x = _load_input(source, offset - (WIDTH - 1 - tap), mask, CHANNELS, WIDTH)
+        weights += (weight,)  # type: ignore[assignment]
+        inputs += (x,)  # type: ignore[assignment]
     total = tl.zeros(mask.shape, tl.float32)
     for tap in tl.static_range(WIDTH):
         total += weights[tap].to(tl.float32) * inputs[tap]

@@ -1,7 +1,6 @@
 """Our layers take the place of a model's own where they are equal, and nowhere else."""
 
 import collections
-import copy
 
 import pytest
 import torch
@@ -42,7 +41,8 @@ def two_layers(model_type, **settings):
         ("olmo2", "self_attn mlp q_norm"),
         ("phi3", "self_attn mlp"),
         ("granite", "self_attn mlp"),
-        ("gpt_oss", "self_attn"),
+        ("gpt_oss", "self_attn experts"),
+        ("qwen3_moe", "self_attn experts"),
         ("qwen3_5_text", "mlp norm input_layernorm"),
         ("deepseek_v3", "mlp kv_a_layernorm"),
     ],
@@ -109,6 +109,15 @@ def test_a_module_that_may_differ_stays_as_it_is(edit, left):
     before = swapped(model)
     edit(model.model.layers[0])
     assert before - swapped(model) == left
+
+
+def test_experts_keep_a_gate_that_is_not_ours():
+    model = two_layers("qwen3_moe")
+    experts = model.model.layers[1].mlp.experts
+    gate = experts._apply_gate
+    experts._apply_gate = lambda x: gate(x.clamp(max=1e4))
+    plain, clipped = (each.mlp.experts for each in load_model(model).model.module.model.layers)
+    assert (plain.forward.activate, clipped.forward.activate) == (None, clipped._apply_gate)
 
 
 def test_clipping_that_no_test_input_reaches_is_kept():
@@ -191,7 +200,7 @@ class Launches(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         out = func(*args, **kwargs or {})
         first = out[0] if isinstance(out, list | tuple) else out
-        inputs = [x.untyped_storage().data_ptr() for x in args if type(x) is torch.Tensor]
+        inputs = [x.untyped_storage().data_ptr() for x in args if isinstance(x, torch.Tensor)]
         is_view = first.untyped_storage().data_ptr() in inputs and not func._schema.is_mutable
         if not is_view and "empty" not in func.__name__:
             self.note(func.__name__)
@@ -207,11 +216,14 @@ def use_kernels(patch):
     patch.setattr(ops, "implementation", lambda device: launch)
 
 
-def launches_per_layer(folder, model_type, model_impl, num_tokens, **settings):
+def launches_per_layer(folder, model_type, model_impl, num_tokens):
     counts = []
     for num_layers in 1, 2:
         sizes = {"num_hidden_layers": num_layers, "intermediate_size": 128}
-        tiny_model(model_type, **sizes | copy.deepcopy(settings)).save_pretrained(folder)
+        if model_type == "qwen3_5_text":
+            sizes["layer_types"] = ["full_attention", "linear_attention"][:num_layers]
+            sizes["linear_value_head_dim"] = 16
+        tiny_model(model_type, **sizes).save_pretrained(folder)
         model = load_model(folder, device="cpu", dtype="float16", model_impl=model_impl).model
         counts.append(Launches(model, num_tokens).counts)
     return counts[1] - counts[0]
@@ -220,8 +232,33 @@ def launches_per_layer(folder, model_type, model_impl, num_tokens, **settings):
 @pytest.mark.parametrize("num_tokens", [1, 8])
 def test_a_layer_launches_what_our_decoder_does(num_tokens, tmp_path):
     ours = launches_per_layer(tmp_path, "qwen3", "native", num_tokens)
-    assert launches_per_layer(tmp_path, "qwen3", "transformers", num_tokens) == ours
     assert ours.total() == (5 if num_tokens == 1 else 7)
+    for model_type in "qwen3", "phi3":
+        assert launches_per_layer(tmp_path, model_type, "transformers", num_tokens) == ours
+
+
+def test_a_delta_net_adds_three_kernels_to_its_products(tmp_path):
+    counts = launches_per_layer(tmp_path, "qwen3_5_text", "transformers", 1)
+    assert counts == {
+        "matvec_kernel": 4,
+        "conv_state_kernel": 1,
+        "delta_rule_kernel": 1,
+        "rows_kernel": 1,
+    }
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU runs the test in graphs below")
+@pytest.mark.parametrize("model_type", ["qwen3_5_text", "deepseek_v2"])
+def test_the_kernels_together_pass_the_start_up_check(model_type, tmp_path, monkeypatch):
+    kinds = {"layer_types": ["linear_attention", "full_attention"]} if "qwen" in model_type else {}
+    two_layers(model_type, intermediate_size=128, **kinds).save_pretrained(tmp_path)
+    use_kernels(monkeypatch)
+    monkeypatch.setattr(
+        "pagedkv.engine.layers.fused._is_skinny", lambda x, projection: x.shape[1] % 64 == 0
+    )
+    model = load_model(tmp_path, dtype="float16").model
+    assert type(model.module.model.norm.forward).__name__ == "FusedNorm"
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
@@ -244,6 +281,36 @@ def test_the_kernel(shape, dtype, device):
         torch.testing.assert_close(getattr(launch, name)(*args), getattr(reference, name)(*args))
 
 
+@pytest.mark.parametrize(
+    ("dtype", "num_tokens", "hidden", "activate"),  # the interpreter's bfloat16 products are wrong
+    [
+        (torch.float32, 1, 40, None),
+        (torch.float32, 30, 40, torch.sin),
+        (torch.float16, 150, 136, None),
+        *(pytest.param(torch.bfloat16, n, 512, None, marks=pytest.mark.gpu) for n in (1, 40, 900)),
+    ],
+)
+def test_the_experts_kernels(dtype, num_tokens, hidden, activate, device, monkeypatch):
+    """Expert 1 gets every token, and 0 none. One choice is out of range."""
+    monkeypatch.setattr(launch, "SORT_BLOCK", 256)
+    torch.manual_seed(0)
+    inner = hidden // 2
+
+    def experts(outputs, inputs):
+        weight = torch.randn(5, outputs, inputs).div(inputs**0.5).to(device, dtype)
+        weight = weight.mT.contiguous().mT if activate else weight
+        return Linear(weight, torch.randn(5, outputs).to(device, dtype))
+
+    choices = torch.randint(2, 5, (num_tokens, 2), device=device)
+    choices[:, 0], choices[0, 1] = 1, 5
+    x, shares = torch.randn(num_tokens, hidden).to(device, dtype), torch.rand(num_tokens, 2)
+    up, down = experts(inner if activate else hidden, hidden), experts(hidden, inner)
+    args = x, choices, shares.to(device), up, down, activate
+    tolerance = max(8 * torch.finfo(dtype).eps, 1e-5)
+    found, expected = launch.run_experts(*args), reference.run_experts(*args)
+    torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("model_type", ["qwen3", "gemma3_text", "qwen3_5_text", "deepseek_v2"])
 def test_16_bit_kernels_in_graphs(model_type, tmp_path, device):
@@ -257,4 +324,8 @@ def test_16_bit_kernels_in_graphs(model_type, tmp_path, device):
 @pytest.mark.parametrize("target", offline.PORTABLE)
 def test_kernels_compile(target):
     function = "tests.engine.model.from_transformers.launches:everything"
-    assert offline.compiled_kernels(target, function) == {"rows_kernel"}
+    assert offline.compiled_kernels(target, function) == {
+        "rows_kernel",
+        "sort_pairs_kernel",
+        "expert_matmul_kernel",
+    }

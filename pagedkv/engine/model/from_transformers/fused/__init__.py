@@ -1,7 +1,7 @@
 """Our fused layers in place of a model's own, wherever the two are shown to be equal.
 
-`probe` proves what a module computes, and `norms`, `mlp`, `attention` and `projections` each
-replace one kind. The code between those modules stays the model's: `pending` fuses across it.
+`probe` proves what a module computes, and `norms`, `mlp`, `attention` and `experts` each replace
+one kind. The code between those modules stays the model's: `pending` fuses across it.
 """
 
 from pagedkv.engine.model.from_transformers.fused.probe import recording_calls

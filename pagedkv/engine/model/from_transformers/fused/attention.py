@@ -130,11 +130,13 @@ def prove_attention(module: nn.Module, calls: list[Call], norms: Norms) -> Fused
     return FusedAttention(names, form, qkv, fused_norms, call.options, last.module)
 
 
-def _turn(heads: _Heads, angles: Sequence[Tensor]) -> list[Tensor]:
-    pairs = zip((heads.q, heads.k), heads.norms, strict=True)
-    if angles:
-        return [ops.rotate(x, norm, *angles) for x, norm in pairs]
-    return [x if norm is None else ops.rms_norm(x, norm) for x, norm in pairs]
+def _turn(heads: _Heads, angles: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    def turn(x: Tensor, norm: Norm | None) -> Tensor:
+        if angles:
+            return ops.rotate(x, norm, *angles)
+        return x if norm is None else ops.rms_norm(x, norm)
+
+    return turn(heads.q, heads.norms[0]), turn(heads.k, heads.norms[1])
 
 
 def _finish(attended: Tensor, heads: _Heads) -> Tensor:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from pagedkv.engine import layers
 from pagedkv.engine.layers import Linear, Norm
@@ -40,6 +41,8 @@ class Pending(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is functional.dropout and not kwargs["training"]:
+            return args[0]
         if len(args) == 2 and not kwargs:
             a, b = args
             is_sum = func is Tensor.add and isinstance(b, Tensor) and _are_alike(a, b)
@@ -48,7 +51,9 @@ class Pending(Tensor):
         return func(*evaluate(args), **evaluate(kwargs or {}))
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         return func(*evaluate(args), **evaluate(kwargs or {}))
 
 
@@ -83,7 +88,10 @@ def project(x: Tensor, projection: Linear, *, gated: bool = False) -> Tensor:
         total.settle(value)
         return out
     out = layers.linear(_rows(x), projection)
-    return ops.apply_gate(*out.chunk(2, dim=1), "silu") if gated else out
+    if not gated:
+        return out
+    gate, up = out.chunk(2, dim=1)
+    return ops.apply_gate(gate, up, "silu")
 
 
 def _normalise(x: Pending, norm: Norm) -> Tensor:

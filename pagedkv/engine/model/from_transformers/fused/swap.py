@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from pagedkv.engine.model.from_transformers.fused import pending
 from pagedkv.engine.model.from_transformers.fused.attention import prove_attention
+from pagedkv.engine.model.from_transformers.fused.experts import prove_experts
 from pagedkv.engine.model.from_transformers.fused.mlp import prove_mlp
 from pagedkv.engine.model.from_transformers.fused.norms import adding_one, prove_norm
 from pagedkv.engine.model.from_transformers.fused.probe import (
@@ -33,7 +34,7 @@ def swap_layers(
         for module, its_calls in called.items()
         if any(map(as_linear, module.children()))
     }
-    forwards = norms | _proven(prove_mlp, blocks)
+    forwards = norms | _proven(prove_mlp, blocks) | _proven(prove_experts, called)
     forwards |= _proven(functools.partial(prove_attention, norms=norms), blocks)
 
     may_defer = all(map(_takes_pending, body.modules()))
