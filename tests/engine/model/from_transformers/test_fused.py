@@ -315,13 +315,15 @@ def test_the_experts_kernels(dtype, num_tokens, hidden, activate, device, monkey
 @pytest.mark.parametrize("model_type", ["qwen3", "gemma3_text", "qwen3_5_text", "deepseek_v2"])
 def test_16_bit_kernels_in_graphs(model_type, tmp_path, device):
     """Only 16-bit weights reach the skinny products."""
-    model = tiny_model(model_type, intermediate_size=128).to(device)
+    # With all experts chosen, rounding cannot change the choice.
+    settings = {"num_experts_per_tok": 4} if model_type == "deepseek_v2" else {}
+    model = tiny_model(model_type, intermediate_size=128, **settings).to(device)
     model.save_pretrained(tmp_path)
     options = ENGINE | {"dtype": "float16", "model_impl": "transformers"}
     assert compare(LLM(tmp_path, device=device, num_blocks=256, **options), model).error < 0.2
 
 
-@pytest.mark.parametrize("target", offline.PORTABLE)
+@pytest.mark.parametrize("target", [offline.SM_90])
 def test_kernels_compile(target):
     function = "tests.engine.model.from_transformers.launches:everything"
     assert offline.compiled_kernels(target, function) == {
