@@ -1,7 +1,7 @@
 """The groups of layers that draw on one pool: the hit that they agree on, and what they hold."""
 
 import bisect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import NamedTuple
 
 from pagedkv.cache.prefix import Prefix, PrefixIndex
@@ -65,13 +65,30 @@ class Groups:
         )
         return None if fitting == len(columns) else fitting * size
 
-    def match(self, index: PrefixIndex, prefix: Prefix) -> Hit:
-        """The longest hit, short of the last token, whose logits are not cached."""
+    def longest_hit(self, cached: Container[bytes], prefix: Prefix) -> int:
+        """How many columns a sequence could skip if the keys in `cached` were in the pool."""
         # A hit holds its snapshot for a step, which must not keep a lone sequence from running.
         is_tight = self.recurrent is not None and (
             sum(self.most_held(len(prefix.tokens), 1)) + len(self.snapshot_tags) > self._num_blocks
         )
-        count = 0 if is_tight else self._agree(index, prefix, len(self.all))
+        return 0 if is_tight else self._agree(cached, prefix, len(self.all))
+
+    def keys_for(self, prefix: Prefix, count: int) -> dict[bytes, int]:
+        """All keys that a hit of `count` columns needs, column by column, with their columns."""
+        if not count:
+            return {}
+        firsts = [min(first, count - 1) for first in self.first_columns(count * self._block_size)]
+        keys = {
+            prefix.key(column) + tag: column
+            for column in range(min(firsts), count)
+            for first, tag in zip(firsts, self.table_tags, strict=True)
+            if column >= first
+        }
+        return keys | {prefix.key(count - 1) + tag: count - 1 for tag in self.snapshot_tags}
+
+    def match(self, index: PrefixIndex, prefix: Prefix) -> Hit:
+        """The longest hit."""
+        count = self.longest_hit(index.blocks, prefix)
         firsts = self.first_columns(count * self._block_size)
         keys = prefix.keys(count)
         blocks = [
@@ -88,29 +105,29 @@ class Groups:
         The others are its last boundaries, for the same prompt again and for a longer one.
         """
         size, length = self._block_size, len(prefix.tokens)
-        parting = self._agree(index, prefix, len(self.paged))
-        counts = {parting, (length - 1) // size, length // size} - {0}
-        found = _finder(index, prefix, self.snapshot_tags)
+        parting = self._agree(index.blocks, prefix, len(self.paged))
+        counts = {parting, prefix.num_findable, length // size} - {0}
+        found = _finder(index.blocks, prefix, self.snapshot_tags)
         return [count * size for count in sorted(counts) if not found(count - 1)]
 
-    def _agree(self, index: PrefixIndex, prefix: Prefix, num_groups: int) -> int:
+    def _agree(self, cached: Container[bytes], prefix: Prefix, num_groups: int) -> int:
         """Let the first groups shorten the hit in turn, until all in a row have left it as it is.
 
         One pass would not do: a window that hits at some length need not hit at a shorter one.
         """
-        count = max(0, len(prefix.tokens) - 1) // self._block_size
+        count = prefix.num_findable
         turn = num_agreeing = 0
         while count and num_agreeing < num_groups:
             tags = self.table_tags[turn : turn + 1] or self.snapshot_tags
-            hit = self.all[turn].longest_hit(_finder(index, prefix, tags), count, self._block_size)
+            hit = self.all[turn].longest_hit(_finder(cached, prefix, tags), count, self._block_size)
             num_agreeing = num_agreeing + 1 if hit == count else 1
             count, turn = hit, (turn + 1) % num_groups
         return count
 
 
-def _finder(index: PrefixIndex, prefix: Prefix, tags: list[bytes]) -> Callable[[int], bool]:
+def _finder(cached: Container[bytes], prefix: Prefix, tags: list[bytes]) -> Callable[[int], bool]:
     """Says whether a column is cached under all of `tags`. It runs for every block of a hit."""
-    blocks, key, (first, *others) = index.blocks, prefix.key, tags
+    key, (first, *others) = prefix.key, tags
     if not others:
-        return lambda column: key(column) + first in blocks
-    return lambda column: all(key(column) + tag in blocks for tag in tags)
+        return lambda column: key(column) + first in cached
+    return lambda column: all(key(column) + tag in cached for tag in tags)

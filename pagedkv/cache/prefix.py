@@ -5,12 +5,14 @@ from __future__ import annotations
 import bisect
 import hashlib
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pagedkv.cache.checks import ensure
 from pagedkv.errors import InvalidArgumentError
 
 Salt = str | bytes | int | None
+KEY_BYTES = 32
 
 
 def root_key(salt: Salt) -> bytes:
@@ -43,6 +45,14 @@ class Prefix:
     block_size: int
     chain: list[bytes]
     """The root key, then the keys of the leading blocks."""
+    max_hit: int | None = None
+    """The most tokens that a hit may skip, where those after them must be computed."""
+
+    @property
+    def num_findable(self) -> int:
+        """The most blocks in a hit. It stops short of the last token, whose logits are needed."""
+        most = max(0, len(self.tokens) - 1)
+        return (most if self.max_hit is None else min(most, self.max_hit)) // self.block_size
 
     def key(self, index: int) -> bytes:
         """The key of block `index`, which must be full."""
@@ -60,7 +70,7 @@ class Prefix:
     def num_findable_in(self, other: Prefix) -> int:
         """How many leading tokens would be a hit, were all of `other` cached."""
         size = self.block_size
-        blocks = range(min(len(self.tokens) - 1, len(other.tokens)) // size)
+        blocks = range(min(self.num_findable, len(other.tokens) // size))
         return size * bisect.bisect(blocks, False, key=lambda i: self.key(i) != other.key(i))
 
     def head(self, length: int) -> Prefix:
@@ -74,6 +84,19 @@ class Prefix:
         del self.chain[length // self.block_size + 1 :]
 
 
+class Watcher:
+    """Hears of each change to the prefix cache as it happens, and must not change the tables."""
+
+    def named(self, block: int, key: bytes, column: int, is_first: bool) -> None:
+        """`block` holds the K and V of `key`. If `is_first`, no other block does."""
+
+    def forgotten(self, block: int, key: bytes, is_last: bool) -> None:
+        """`block` may be written from now on. If `is_last`, no other block holds `key`."""
+
+    def cleared(self) -> None:
+        """Everything is forgotten."""
+
+
 class PrefixIndex:
     """A map between keys and the blocks that hold their K and V.
 
@@ -81,15 +104,18 @@ class PrefixIndex:
     twins is found, and the others are spares that take its place when it is forgotten.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, watchers: Sequence[Watcher] = ()) -> None:
+        self._watchers = watchers
         self.blocks: dict[bytes, int] = {}
         self.keys: dict[int, bytes] = {}  # of spares too
         self._spares: dict[bytes, set[int]] = {}
 
-    def add(self, key: bytes, block: int) -> None:
+    def add(self, key: bytes, block: int, column: int) -> None:
         self.keys[block] = key
         if self.blocks.setdefault(key, block) != block:
             self._spares.setdefault(key, set()).add(block)
+        for watcher in self._watchers:
+            watcher.named(block, key, column, key not in self._spares)
 
     def has_twin(self, block: int) -> bool:
         return self.keys.get(block) in self._spares
@@ -108,6 +134,8 @@ class PrefixIndex:
             self.blocks[key] = spares.pop()
         if not spares:
             self._spares.pop(key, None)
+        for watcher in self._watchers:
+            watcher.forgotten(block, key, spares is None)
         return True
 
     def check(self) -> None:

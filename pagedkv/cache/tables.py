@@ -8,7 +8,7 @@ from typing import NamedTuple
 from pagedkv.cache.allocator import BlockAllocator
 from pagedkv.cache.checks import as_ids, as_integer, check_hashable, ensure
 from pagedkv.cache.groups import Groups
-from pagedkv.cache.prefix import Prefix, PrefixIndex, Salt, root_key
+from pagedkv.cache.prefix import Prefix, PrefixIndex, Salt, Watcher, root_key
 from pagedkv.cache.retention import Full, Retention
 from pagedkv.errors import InvalidArgumentError, OutOfBlocksError
 
@@ -124,8 +124,12 @@ class BlockTableManager:
         self.has_state = self._groups.recurrent is not None
         self.max_length = self._groups.max_length()
         """How long a sequence can get with the pool to itself, or `None` if there is no limit."""
-        self._index = PrefixIndex()
         self._tables: dict[Hashable, _Table] = {}
+        # These three belong to `KeyedPool`, through which others than sequences use the pool.
+        self._watchers: list[Watcher] = []
+        self._holds: dict[Hashable, list[int]] = {}
+        self.num_holds_ended = 0
+        self._index = PrefixIndex(self._watchers)
         self._num_queried_tokens = self._num_hit_tokens = self._num_evictions = 0
 
     def __contains__(self, seq_id: Hashable) -> bool:
@@ -273,7 +277,7 @@ class BlockTableManager:
             for column in range(first, len(known) // self.block_size):
                 key = table.committed.key(column)
                 for group, tag in enumerate(self._groups.table_tags):
-                    self._publish(key + tag, table.blocks[group][column])
+                    self._publish(key + tag, table.blocks[group][column], column)
         if self.has_state and tokens:
             self._settle_snapshots(table)
 
@@ -378,13 +382,15 @@ class BlockTableManager:
 
         Live sequences go on, but none of their blocks, present or future, will be found.
         """
-        self._index = PrefixIndex()
+        self._index = PrefixIndex(self._watchers)
+        for watcher in self._watchers:
+            watcher.cleared()
 
     def reset(self) -> None:
         """End every sequence and forget everything cached, even after an interrupted call."""
-        self._tables = {}
-        self._index = PrefixIndex()
+        self._tables, self._holds = {}, {}
         self._allocator = BlockAllocator(self.num_blocks)
+        self.reset_prefix_cache()
 
     def stats(self) -> CacheStats:
         return CacheStats(
@@ -403,6 +409,7 @@ class BlockTableManager:
         self._index.check()
         tables = self._tables.values()
         holders = Counter(block for table in tables for block in table.held() + table.snapshots())
+        holders.update(block for blocks in self._holds.values() for block in blocks)
         counts = {block: count for block, count in enumerate(self._allocator._ref_counts) if count}
         ensure(counts == dict(holders), "the reference counts do not match the block tables")
         ensure(
@@ -478,17 +485,17 @@ class BlockTableManager:
         for length in [end for end in table.saving if end <= len(table.committed.tokens)]:
             blocks = table.saving.pop(length)
             if self._publishes(table):
-                key = table.committed.key(length // self.block_size - 1)
+                column = length // self.block_size - 1
                 for tag, block in zip(self._groups.snapshot_tags, blocks, strict=True):
-                    self._publish(key + tag, block)
+                    self._publish(table.committed.key(column) + tag, block, column)
             self._drop(blocks)
 
-    def _publish(self, key: bytes, block: int) -> None:
+    def _publish(self, key: bytes, block: int, column: int) -> None:
         twin = self._index.blocks.get(key)
+        self._index.forget(block)  # a fork may have named it otherwise
+        self._index.add(key, block, column)
         if twin is not None and not self._allocator.ref_count(twin):
             self._index.forget(twin)  # it would be evicted before the blocks that follow ours
-        self._index.forget(block)  # a fork may have named it otherwise
-        self._index.add(key, block)
 
 
 def _checked_ahead(ahead: int | None) -> int | None:

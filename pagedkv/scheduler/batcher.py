@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from pagedkv.cache import NO_BLOCK, BlockTableManager
 from pagedkv.cache.prefix import Prefix
+from pagedkv.scheduler.parking import Parking, Supplier
 from pagedkv.scheduler.request import Epoch, Sequence
 from pagedkv.scheduler.rows import Rows
 from pagedkv.scheduler.sharing import HeldPrompts, Leaders, next_work
@@ -29,10 +30,17 @@ class Batcher:
     the running prompts are still owed.
     """
 
-    def __init__(self, tables: BlockTableManager, num_rows: int, max_chunk: int) -> None:
+    def __init__(
+        self,
+        tables: BlockTableManager,
+        num_rows: int,
+        max_chunk: int,
+        waiting: WaitingQueue,
+        supplier: Supplier | None,
+    ) -> None:
         self.rows = Rows(num_rows)
         self.running: list[int] = []  # rows, by rank
-        self.waiting = WaitingQueue()
+        self.waiting = waiting
         self.num_preemptions = 0
         self._tables = tables
         self._num_table_entries = 0  # of all running sequences
@@ -43,9 +51,11 @@ class Batcher:
         self._peaks: dict[Epoch, int] = {}  # of those that lack blocks for some admitted tokens
         self._leaders = Leaders()
         self._held_prompts = HeldPrompts(tables)
+        self._parking = Parking(tables, supplier)
         # A sequence that did not fit. Looking a long prompt up is slow, so it is not tried again
         # until blocks return or a prompt is cached.
         self._blocked: Sequence | None = None
+        self._num_holds_ended = tables.num_holds_ended
 
     @property
     def num_shared_blocks(self) -> int:
@@ -54,6 +64,9 @@ class Batcher:
 
     def fill(self, builder: StepBuilder) -> None:
         """Give a token to each sequence that has caught up, and the rest to those that have not."""
+        if (ready := self._parking.take_ready()) or self._has_hold_ended():
+            self._requeue(ready)
+            self._blocked = None
         behind = []
         positions, limits = self.rows.num_scheduled, self.rows.position_limits
         for row in self.running:  # preemption shortens the list, but only beyond `row`
@@ -102,6 +115,10 @@ class Batcher:
             self.waiting.note_finished()
         else:
             self._vacate(sequence.epoch)
+
+    def _has_hold_ended(self) -> bool:
+        before, self._num_holds_ended = self._num_holds_ended, self._tables.num_holds_ended
+        return before != self._num_holds_ended
 
     def _epoch(self, row: int) -> Epoch:
         epoch = self.rows.epochs[row]
@@ -174,9 +191,9 @@ class Batcher:
     def _admit_while_room(self, builder: StepBuilder, more_urgent_than: float) -> None:
         """Admit in order of rank. Nobody passes a sequence that does not fit, or it could starve.
 
-        A row is kept for each follower, which also bounds the work done here.
+        A row is kept for each that is set aside, which also bounds the work done here.
         """
-        while len(self.rows.free) > self._leaders.num_followers:
+        while len(self.rows.free) > self._leaders.num_followers + len(self._parking):
             sequence = self.waiting.first()
             if sequence is None or sequence.request.priority >= more_urgent_than:
                 return
@@ -190,7 +207,7 @@ class Batcher:
                 return
 
     def _place(self, sequence: Sequence, builder: StepBuilder) -> bool:
-        """Admit `sequence`, or set it aside behind a leader. False if it does not fit."""
+        """Admit `sequence`, or set it aside until more of it is cached. False if it does not fit."""
         tables, request = self._tables, sequence.request
         if sequence.may_reuse and not sequence.output and request in self._held_prompts:
             if not self._fits(tables.num_tables):  # for its last token: new blocks, or copies
@@ -204,27 +221,27 @@ class Batcher:
         shareable = prefix if tables.prefix_caching else None
         # A lone sequence has nobody to wait for, and makes do with chunks of a block.
         ahead = self._ahead if self.running else 1
-        num_needed = tables.peak_blocks(sequence.length, ahead=ahead)
-        if sequence.may_reuse:
-            lookup = tables.lookup(prefix, ahead=ahead)
-            num_needed = lookup.num_blocks_needed
-            if self._follows(sequence, shareable, lookup.num_cached_tokens):
-                return True
-        if not self._fits(num_needed):
+        lookup = tables.lookup(prefix, ahead=ahead)
+        if prefix.max_hit != 0 and self._follows(sequence, shareable, lookup.num_cached_tokens):
+            return True
+        if not self._fits(lookup.num_blocks_needed):
             return False
+        if self._parking.park(sequence, prefix, lookup.num_blocks_needed):
+            return True
         epoch = self._new_epoch(sequence)
-        tables.add(epoch, prefix if sequence.may_reuse else prefix.head(0))
+        tables.add(epoch, prefix if prefix.max_hit != 0 else prefix.head(0))
         self._admit(epoch, shareable, builder)
         return True
 
     def _follows(self, sequence: Sequence, prefix: Prefix | None, num_cached: int) -> bool:
-        can_hit_more = num_cached + self._tables.block_size < sequence.length
+        can_hit_more = prefix is not None and num_cached < prefix.num_findable * prefix.block_size
         work = next_work(sequence, prefix if can_hit_more else None, num_cached)
         return self._leaders.follow(sequence, prefix, work)
 
     def _fits(self, num_blocks: int) -> bool:
         headroom = int(HEADROOM * self._tables.num_blocks) if self.running else 0
         num_owed = sum(max(0, peak - epoch.num_held) for epoch, peak in self._peaks.items())
+        num_owed += self._parking.num_owed
         return num_blocks + headroom + num_owed <= self._tables.num_free_blocks
 
     def _new_epoch(self, sequence: Sequence) -> Epoch:
@@ -281,6 +298,7 @@ class Batcher:
 
     def _note_started(self, sequence: Sequence) -> None:
         request = sequence.request
+        self._parking.leave(sequence)
         request.unstarted.discard(sequence.sample)
         if not request.unstarted:
             self._held_prompts.release(request)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from pagedkv.cache.prefix import Prefix
@@ -23,8 +23,10 @@ class Request:
     n: int
     priority: int
     prefix: Prefix
-    """The salted prompt, which is hashed once however often it is looked up."""
-    reuse_prefix: bool
+    """The salted prompt, which is hashed once however often it is looked up.
+
+    Its `max_hit` binds only sample 0, until that has an output.
+    """
     forks: bool
     """Whether later samples fork the prompt. A recurrent state cannot give its last token back."""
     id: Hashable = None
@@ -61,8 +63,8 @@ class Sequence:
 
     @property
     def may_reuse(self) -> bool:
-        """Whether it may skip prompt tokens that are cached."""
-        return self.request.reuse_prefix or self.sample > 0 or bool(self.output)
+        """Whether it may skip any prompt tokens that are computed, and not only the first."""
+        return self.request.prefix.max_hit is None or self.sample > 0 or bool(self.output)
 
     def all_tokens(self) -> array[int]:
         return self.request.prompt + self.output
@@ -70,7 +72,7 @@ class Sequence:
     def prefix(self) -> Prefix:
         prompt = self.request.prefix
         if not self.output:
-            return prompt
+            return replace(prompt, max_hit=None) if self.sample else prompt
         return Prefix(self.all_tokens(), prompt.block_size, prompt.chain.copy())
 
     def tokens(self, start: int, end: int) -> array[int]:

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections import deque
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,9 +12,11 @@ from pagedkv.cache.checks import as_ids, as_integer, check_hashable
 from pagedkv.cache.prefix import Prefix, Salt, root_key
 from pagedkv.errors import ContextLengthError, InvalidArgumentError, OutOfBlocksError
 from pagedkv.scheduler.batcher import Batcher
+from pagedkv.scheduler.parking import Supplier
 from pagedkv.scheduler.request import Epoch, Request, Sequence
 from pagedkv.scheduler.step import NO_TOKEN, Step, Updates
 from pagedkv.scheduler.step_builder import StepBuilder
+from pagedkv.scheduler.waiting import WaitingQueue
 
 MAX_SAMPLES = 2**16
 
@@ -55,7 +57,10 @@ class Scheduler:
         max_num_seqs: int,
         max_num_batched_tokens: int,
         max_model_len: int,
+        queue: Callable[[], WaitingQueue] = WaitingQueue,
+        supplier: Supplier | None = None,
     ) -> None:
+        """`queue` makes what orders the waiting, and `supplier` brings blocks into the cache."""
         if not isinstance(tables, BlockTableManager):
             raise InvalidArgumentError(f"tables must be a BlockTableManager, not {tables!r}")
         self.tables = tables
@@ -64,6 +69,7 @@ class Scheduler:
             "max_num_batched_tokens", max_num_batched_tokens, low=1
         )
         self.max_model_len = as_integer("max_model_len", max_model_len, low=2)
+        self._queue, self._supplier = queue, supplier
         self._requests: dict[Hashable, Request] = {}
         self._batcher = self._new_batcher()
         self._in_flight: deque[Step] = deque()
@@ -91,6 +97,7 @@ class Scheduler:
         priority: int = 0,
         salt: Salt = None,
         reuse_prefix: bool = True,
+        max_cached_tokens: int | None = None,
     ) -> None:
         """Queue a request.
 
@@ -105,6 +112,7 @@ class Scheduler:
             priority: Lower runs first.
             salt: Only requests with equal salt share cached blocks.
             reuse_prefix: If false, sample 0 computes every prompt token, as prompt logprobs need.
+            max_cached_tokens: Sample 0 computes every prompt token after so many.
         """
         check_hashable("request_id", request_id)
         if request_id in self._requests:
@@ -118,6 +126,7 @@ class Scheduler:
             priority=priority,
             salt=salt,
             reuse_prefix=reuse_prefix,
+            max_cached_tokens=max_cached_tokens,
         )
         request.id = request_id
         for sample in range(request.n):
@@ -131,7 +140,7 @@ class Scheduler:
         self._new_request(token_ids, **options)
 
     def schedule(self) -> Step | None:
-        """The next step, or `None` if there are no requests or all wait for a step in flight."""
+        """The next step, or `None` if there are no requests or all wait for a step or the supplier."""
         builder = StepBuilder(self._batcher.rows, self.max_num_batched_tokens)
         self._batcher.fill(builder)
         step = builder.finish(
@@ -140,7 +149,7 @@ class Scheduler:
         if step is not None:
             self._in_flight.append(step)
             self._count_prompts(step)
-        elif self._requests and not self._in_flight:
+        elif self._requests and not (self._in_flight or (self._supplier and self._supplier.is_busy)):
             raise OutOfBlocksError("no request can run: sequences from elsewhere fill the tables")
         return step
 
@@ -222,7 +231,8 @@ class Scheduler:
     def _new_batcher(self) -> Batcher:
         # With no more rows than tokens, every running sequence can decode in every step.
         budget = self.max_num_batched_tokens
-        return Batcher(self.tables, min(self.max_num_seqs, budget), budget)
+        num_rows = min(self.max_num_seqs, budget)
+        return Batcher(self.tables, num_rows, budget, self._queue(), self._supplier)
 
     def _new_request(
         self,
@@ -235,8 +245,12 @@ class Scheduler:
         priority: int = 0,
         salt: Salt = None,
         reuse_prefix: bool = True,
+        max_cached_tokens: int | None = None,
     ) -> Request:
         prompt = as_ids("token_ids", token_ids)
+        if max_cached_tokens is not None:
+            max_cached_tokens = as_integer("max_cached_tokens", max_cached_tokens)
+        max_hit = max_cached_tokens if reuse_prefix else 0
         if max_tokens is not None:
             max_tokens = as_integer("max_tokens", max_tokens)
         max_length = self._max_length(len(prompt), wants_output=max_tokens != 0)
@@ -249,8 +263,7 @@ class Scheduler:
             stop_token_ids=_shared_set(tuple(as_ids("stop_token_ids", stop_token_ids))),
             n=as_integer("n", n, low=1, high=MAX_SAMPLES),
             priority=as_integer("priority", priority, low=None),
-            prefix=Prefix(prompt, self.tables.block_size, [root_key(salt)]),
-            reuse_prefix=reuse_prefix,
+            prefix=Prefix(prompt, self.tables.block_size, [root_key(salt)], max_hit),
             forks=n > 1 and not self.tables.has_state,
         )
 
