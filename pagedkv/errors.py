@@ -4,11 +4,14 @@ __all__ = [
     "BackendError",
     "CheckpointError",
     "ContextLengthError",
+    "EngineAsleepError",
     "EngineStoppedError",
     "InvalidArgumentError",
     "InvariantError",
+    "KVFileError",
     "OutOfBlocksError",
     "PagedKVError",
+    "PinLimitError",
     "QueueFullError",
     "RankLostError",
 ]
@@ -24,6 +27,14 @@ class InvalidArgumentError(PagedKVError, ValueError):
 
 class OutOfBlocksError(PagedKVError):
     """The pool has too few free blocks. The call has changed nothing."""
+
+
+class PinLimitError(OutOfBlocksError):
+    """Pins would hold more than their share of the pool. Nothing was pinned."""
+
+
+class EngineAsleepError(PagedKVError):
+    """The engine has given its memory back, and computes nothing until `wake_up`."""
 
 
 class EngineStoppedError(PagedKVError):
@@ -48,6 +59,10 @@ class BackendError(InvalidArgumentError):
 
 class CheckpointError(InvalidArgumentError):
     """A model cannot be found, is damaged, or is of a kind that is not supported."""
+
+
+class KVFileError(InvalidArgumentError):
+    """A file of K and V cannot be written or read, is damaged, or is of another model."""
 
 
 class ContextLengthError(InvalidArgumentError):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import numbers
 import operator
 from array import array
 from collections.abc import Iterable
@@ -34,6 +36,23 @@ def as_ids(name: str, values: Iterable[int]) -> array[int]:
         raise InvalidArgumentError(
             f"{name} must be a flat sequence of integers from 0 up ({error})"
         ) from None
+
+
+def as_share(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
+        raise InvalidArgumentError(f"{name} must be a number from 0 to 1, not {value!r}")
+    return float(value)
+
+
+def as_rank(name: str, value: Any) -> float:
+    if not isinstance(value, numbers.Real) or math.isnan(value):
+        raise InvalidArgumentError(f"{name}.rank must return a number, not {value!r}")
+    return float(value)
+
+
+def check_policy(name: str, policy: object) -> None:
+    if isinstance(policy, type) or not callable(getattr(policy, "rank", None)):
+        raise InvalidArgumentError(f"{name} must be an object with a rank method, not {policy!r}")
 
 
 def check_hashable(name: str, value: object) -> None:

@@ -106,7 +106,7 @@ class Groups:
         """
         size, length = self._block_size, len(prefix.tokens)
         parting = self._agree(index.blocks, prefix, len(self.paged))
-        counts = {parting, prefix.num_findable, length // size} - {0}
+        counts = {parting, prefix.num_findable, (length - 1) // size, length // size} - {0}
         found = _finder(index.blocks, prefix, self.snapshot_tags)
         return [count * size for count in sorted(counts) if not found(count - 1)]
 

@@ -39,6 +39,11 @@ class KeyedPool:
     def has(self, prefix: Prefix, num_columns: int) -> bool:
         return all(key in self.cached for key in self.groups.keys_for(prefix, num_columns))
 
+    def num_blocks_needed(self, keys: Collection[bytes]) -> int:
+        """How many free blocks `hold` would take."""
+        found = [self.cached[key] for key in keys if key in self.cached]
+        return len(keys) - len(found) + self.tables._allocator._count_free(found)
+
     def hold(self, holder: Hashable, keys: Collection[bytes]) -> dict[bytes, int] | None:
         """Hold a block for each key, and return the new ones, for the keys that are not cached.
 
@@ -47,7 +52,7 @@ class KeyedPool:
         tables, cached = self.tables, self.cached
         found = {key: cached[key] for key in keys if key in cached}
         missing = [key for key in keys if key not in found]
-        if len(missing) + tables._allocator._count_free(found.values()) > tables.num_free_blocks:
+        if self.num_blocks_needed(keys) > tables.num_free_blocks:
             return None
         tables._allocator._acquire(found.values())
         fresh = dict(zip(missing, tables._allocate(len(missing)), strict=True))

@@ -84,6 +84,11 @@ class KVCache:
         """The `k_cache` and `v_cache` of layer `i`."""
         return self._layers[as_integer("layer", i, high=self.num_layers - 1)]
 
+    def _as_bytes(self) -> list[torch.Tensor]:
+        """All that it holds, as tensors [layers, num_blocks, bytes]."""
+        stores = (store.flatten(-3).view(torch.uint8) for store in self._stores)
+        return [store.view(-1, *store.shape[-2:]) for store in stores]
+
     def copy_blocks(self, copies: Iterable[tuple[int, int]]) -> None:
         """Copy (source, destination) blocks in every layer, in order, without a sync.
 

@@ -207,7 +207,7 @@ class Batcher:
                 return
 
     def _place(self, sequence: Sequence, builder: StepBuilder) -> bool:
-        """Admit `sequence`, or set it aside until more of it is cached. False if it does not fit."""
+        """Admit `sequence`, or set it aside to wait for a longer hit. False if it does not fit."""
         tables, request = self._tables, sequence.request
         if sequence.may_reuse and not sequence.output and request in self._held_prompts:
             if not self._fits(tables.num_tables):  # for its last token: new blocks, or copies

@@ -140,7 +140,7 @@ class Scheduler:
         self._new_request(token_ids, **options)
 
     def schedule(self) -> Step | None:
-        """The next step, or `None` if there are no requests or all wait for a step or the supplier."""
+        """The next step, or `None` if no request is left, or all wait for a step or for blocks."""
         builder = StepBuilder(self._batcher.rows, self.max_num_batched_tokens)
         self._batcher.fill(builder)
         step = builder.finish(
@@ -149,7 +149,9 @@ class Scheduler:
         if step is not None:
             self._in_flight.append(step)
             self._count_prompts(step)
-        elif self._requests and not (self._in_flight or (self._supplier and self._supplier.is_busy)):
+        elif self._requests and not (
+            self._in_flight or (self._supplier and self._supplier.is_busy)
+        ):
             raise OutOfBlocksError("no request can run: sequences from elsewhere fill the tables")
         return step
 
