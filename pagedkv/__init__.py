@@ -7,6 +7,7 @@ from pagedkv.errors import PagedKVError, QueueFullError
 
 if TYPE_CHECKING:
     from pagedkv.attention.sampled import SampledAttention
+    from pagedkv.cache import KVEvent, KVStore, Pin
     from pagedkv.engine.async_engine import AsyncLLMEngine
     from pagedkv.engine.engine_args import AsyncEngineArgs, EngineArgs
     from pagedkv.engine.llm import LLM
@@ -23,8 +24,11 @@ __all__ = [
     "AsyncLLMEngine",
     "CompletionOutput",
     "EngineArgs",
+    "KVEvent",
+    "KVStore",
     "LLMEngine",
     "PagedKVError",
+    "Pin",
     "QueueFullError",
     "RequestOutput",
     "RequestOutputKind",
@@ -41,7 +45,10 @@ _MODULES = {
     "AsyncLLMEngine": "pagedkv.engine.async_engine",
     "CompletionOutput": "pagedkv.engine.outputs",
     "EngineArgs": "pagedkv.engine.engine_args",
+    "KVEvent": "pagedkv.cache",
+    "KVStore": "pagedkv.cache",
     "LLMEngine": "pagedkv.engine.llm_engine",
+    "Pin": "pagedkv.cache",
     "RequestOutput": "pagedkv.engine.outputs",
     "RequestOutputKind": "pagedkv.engine.sampling",
     "SampledAttention": "pagedkv.attention.sampled",

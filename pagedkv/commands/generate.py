@@ -243,8 +243,10 @@ def _generate(
             bar.set_postfix_str(f"{stats.num_generated_tokens:,} tokens", refresh=False)
             bar.update(sum(output.finished for output in outputs))
     seconds, num_tokens = time.perf_counter() - start, stats.num_generated_tokens
+    tiers = {"host": stats.num_host_cached_tokens, "store": stats.num_store_cached_tokens}
+    below = ", ".join(f"{count:,} from the {tier}" for tier, count in tiers.items() if count)
     return (
         f"{num_tokens:,} tokens in {seconds:.2f} s ({num_tokens / seconds:,.1f} tokens/s); "
         f"cache use: {stats.num_blocks_at_peak:,} of {stats.num_blocks:,} blocks at peak; "
         f"prefix hits: {stats.num_cached_tokens:,} of {stats.num_prompt_tokens:,} prompt tokens"
-    )
+    ) + (f" ({below})" if below else "")

@@ -7,16 +7,20 @@ engine thread   ... step ... step ...  `-> step ... step ... put
 
 import asyncio
 import functools
+import os
 import reprlib
 import uuid
 import weakref
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
+from pagedkv.cache.events import KVEvent
+from pagedkv.cache.pins import Pin
 from pagedkv.engine import keywords
 from pagedkv.engine.checks import is_integer
 from pagedkv.engine.engine_args import FromEngineArgs
-from pagedkv.engine.llm_engine import EngineStats, LLMEngine
+from pagedkv.engine.kv import Job
+from pagedkv.engine.llm_engine import EngineStats, LLMEngine, NamedTensors
 from pagedkv.engine.outputs import RequestOutput
 from pagedkv.engine.prompts import PromptType
 from pagedkv.engine.request import Request
@@ -96,22 +100,8 @@ class AsyncLLMEngine(FromEngineArgs):
         if not isinstance(prompts, Mapping) or not prompts:
             raise InvalidArgumentError("prompts must be a dict of one or more request_id: prompt")
         prompts, params = dict(prompts), _own_copy(sampling_params)
-        stream = OutputStream(
-            len(prompts),
-            is_delta=params.output_kind is RequestOutputKind.DELTA,
-            on_close=lambda: self._worker.abandon(tickets),
-        )
-        tickets = [Ticket(_checked_id(request_id), params.n, stream) for request_id in prompts]
-        self._worker.reserve(tickets)
-        try:
-            requests = await self._in_thread(
-                lambda: self._make_requests(prompts, params, priority), _work_in(prompts, params)
-            )
-            self._worker.start(tickets, requests)
-        except BaseException:
-            stream.close()
-            raise
-        return stream
+        make = functools.partial(self._make_requests, prompts, params, priority)
+        return await self._submit(prompts, params, make)
 
     async def chat_prompt(
         self,
@@ -141,6 +131,53 @@ class AsyncLLMEngine(FromEngineArgs):
         await asyncio.wrap_future(self._worker.call(reset))
         return True
 
+    async def count_cached_tokens(self, prompt: PromptType) -> int:
+        """The hit that `prompt` would get now, over all tiers. It waits for no step."""
+        checked = await self._in_thread(lambda: self._engine._prompts.read(prompt), _size(prompt))
+        return await asyncio.to_thread(self._engine._keeper.count, checked)
+
+    async def take_kv_events(self) -> list[KVEvent]:
+        """The blocks that each tier has gained and lost since the last call."""
+        return await self._ask(self._engine.take_kv_events)
+
+    async def pin(self, prompt: PromptType, ttl: float | None = None) -> Pin:
+        """Compute what is missing of the prompt's whole blocks, and keep them from eviction."""
+        job = await self._in_thread(lambda: self._engine._pin_job(prompt, ttl), _size(prompt))
+        try:
+            return await self._run_job(job)
+        except BaseException:  # cancelled, so nobody could release it
+            job.abandon(Pin.release)
+            raise
+
+    async def export_kv(self, prompt: PromptType, path: str | os.PathLike[str]) -> int:
+        """Write the K and V of the prompt's whole blocks to a file, and count their tokens."""
+        from pagedkv.engine.kv import files
+
+        target = files.checked_target(path)
+        job = await self._in_thread(lambda: self._engine._export_job(prompt), _size(prompt))
+        return await asyncio.to_thread(files.write, await self._run_job(job), target)
+
+    async def import_kv(self, path: str | os.PathLike[str]) -> int:
+        """Put a file of `export_kv` into the prefix cache, and count its tokens."""
+        from pagedkv.engine.kv import files
+
+        saved = await asyncio.to_thread(files.read, path)
+        return await self._ask(lambda: self._engine._import(saved))
+
+    async def load_weights(self, named_tensors: NamedTensors) -> None:
+        """Overwrite weights in place, between two steps, and forget all K and V."""
+        await self._ask(lambda: self._engine.load_weights(named_tensors))
+
+    async def sleep(self, level: int = 1) -> None:
+        """Give back the pool's memory, and at level 2 the weights' too. Running requests pause."""
+        await self._ask(lambda: self._engine.sleep(level))
+
+    async def wake_up(self) -> None:
+        await self._ask(self._engine.wake_up)
+
+    async def is_sleeping(self) -> bool:
+        return self._engine.is_sleeping()
+
     async def check_health(self) -> None:
         """Raise `EngineStoppedError` if the engine has failed or has been shut down."""
         self._worker.check_health()
@@ -156,6 +193,39 @@ class AsyncLLMEngine(FromEngineArgs):
         """
         self._worker.stop()
         self._tokenizers.shutdown()
+
+    async def _submit(
+        self,
+        prompts: Mapping[str, PromptType],
+        params: SamplingParams,
+        make_requests: Callable[[], list[Request]],
+    ) -> OutputStream:
+        stream = OutputStream(
+            len(prompts),
+            is_delta=params.output_kind is RequestOutputKind.DELTA,
+            on_close=lambda: self._worker.abandon(tickets),
+        )
+        tickets = [Ticket(_checked_id(request_id), params.n, stream) for request_id in prompts]
+        self._worker.reserve(tickets)
+        try:
+            requests = await self._in_thread(make_requests, _work_in(prompts, params))
+            self._worker.start(tickets, requests)
+        except BaseException:
+            stream.close()
+            raise
+        return stream
+
+    async def _run_job(self, job: Job[Result]) -> Result:
+        if not await self._ask(lambda: self._engine._try_job(job)):
+            name = uuid.uuid4().hex
+            with await self._submit(
+                {name: job.prompt}, SamplingParams(), lambda: [self._engine._request_for(job, name)]
+            ) as stream:
+                await anext(stream)
+        return job.result()
+
+    async def _ask(self, question: Callable[[], Result]) -> Result:
+        return await asyncio.wrap_future(self._worker.ask(question))
 
     async def _in_thread(self, function: Callable[[], Result], size: int) -> Result:
         def run() -> Result:
@@ -188,6 +258,10 @@ class AsyncLLMEngine(FromEngineArgs):
 def _work_in(prompts: Mapping[str, PromptType], params: SamplingParams) -> int:
     each_prompt = ITEM_SIZE * params.n + size_of(params.stop)
     return size_of(*map(_to_be_read, prompts.values())) + each_prompt * len(prompts)
+
+
+def _size(prompt: PromptType) -> int:
+    return size_of(_to_be_read(prompt))
 
 
 def _to_be_read(prompt: PromptType) -> object:

@@ -26,6 +26,8 @@ class UniformBlocks:
             device=device,
         )
         self.nbytes = cache.nbytes
+        self.stores = cache._as_bytes()
+        """Each is [pieces, num_blocks, bytes], and a block is its pieces of them all."""
         self.layers = {layer: cache.layer(index) for index, layer in enumerate(layout.places)}
         self.copy_blocks = cache.copy_blocks
 
@@ -37,6 +39,7 @@ class MixedBlocks:
         what = f"a KV cache with num_blocks={num_blocks:,}"
         (self.data,) = allocate(what, [(num_blocks, layout.block_bytes)], torch.uint8, device)
         self.nbytes = self.data.nbytes
+        self.stores = [self.data[None]]
         self.layers: dict[int, tuple[Tensor, Tensor]] = {}
         for layer, (_, offset) in layout.places.items():
             spec, views = layout.attention[layer], []

@@ -51,7 +51,7 @@ ENGINE: Harmless = {
         structured_outputs_config kv_offloading_backend offload_backend offload_num_in_group
         offload_prefetch_step master_addr master_port data_parallel_backend
         mamba_cache_dtype mamba_ssm_cache_dtype mamba_cache_mode mm_processor_cache_type
-        mm_encoder_tp_mode interleave_mm_strings logits_processor_pattern""",
+        mm_encoder_tp_mode interleave_mm_strings logits_processor_pattern enable_sleep_mode""",
         ANY,
     ),
     **_each(
@@ -60,13 +60,13 @@ ENGINE: Harmless = {
         1,
     ),
     **_each(
-        """cpu_offload_gb offload_group_size kv_offloading_size long_prefill_token_threshold
+        """cpu_offload_gb offload_group_size long_prefill_token_threshold
         num_lookahead_slots node_rank data_parallel_rank watermark""",
         0,
     ),
     **_each(
         """skip_tokenizer_init enable_lora enable_prompt_adapter enable_prompt_embeds
-        enable_mm_embeds enable_sleep_mode enable_expert_parallel enable_eplb enable_dbo
+        enable_mm_embeds enable_expert_parallel enable_eplb enable_dbo
         enable_return_routed_experts disable_sliding_window calculate_kv_scales worker_use_ray
         kv_sharing_fast_prefill kv_cache_metrics numa_bind use_fp64_gumbel engine_use_ray
         enable_reasoning""",

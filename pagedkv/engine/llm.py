@@ -9,10 +9,12 @@ from typing import Any, TypeVar
 
 from tqdm.auto import tqdm
 
+from pagedkv.cache.events import KVEvent
+from pagedkv.cache.pins import Pin
 from pagedkv.engine import keywords
 from pagedkv.engine.chat.template import template_options
 from pagedkv.engine.engine_args import FromEngineArgs
-from pagedkv.engine.llm_engine import EngineStats, LLMEngine
+from pagedkv.engine.llm_engine import EngineStats, LLMEngine, NamedTensors
 from pagedkv.engine.outputs import RequestOutput
 from pagedkv.engine.prompts import PromptType, as_batch
 from pagedkv.engine.request import Request
@@ -111,6 +113,40 @@ class LLM(FromEngineArgs):
     def reset_prefix_cache(self, reset_running_requests: bool = False, **unsupported: Any) -> bool:
         """Forget every cached prefix, and return `True`."""
         return self.llm_engine.reset_prefix_cache(reset_running_requests, **unsupported)
+
+    def count_cached_tokens(self, prompt: PromptType) -> int:
+        """The hit that `prompt` would get now, over all tiers."""
+        return self.llm_engine.count_cached_tokens(prompt)
+
+    def take_kv_events(self) -> list[KVEvent]:
+        """The blocks that each tier has gained and lost since the last call."""
+        return self.llm_engine.take_kv_events()
+
+    def pin(self, prompt: PromptType, ttl: float | None = None) -> Pin:
+        """Compute what is missing of the prompt's whole blocks, and keep them from eviction."""
+        return self.llm_engine.pin(prompt, ttl)
+
+    def export_kv(self, prompt: PromptType, path: str | os.PathLike[str]) -> int:
+        """Write the K and V of the prompt's whole blocks to a file, and count their tokens."""
+        return self.llm_engine.export_kv(prompt, path)
+
+    def import_kv(self, path: str | os.PathLike[str]) -> int:
+        """Put a file of `export_kv` into the prefix cache, and count its tokens."""
+        return self.llm_engine.import_kv(path)
+
+    def load_weights(self, named_tensors: NamedTensors) -> None:
+        """Overwrite weights in place, and forget all K and V. A refusal changes nothing."""
+        self.llm_engine.load_weights(named_tensors)
+
+    def sleep(self, level: int = 1) -> None:
+        """Give back the pool's memory, and at level 2 the weights' too, until `wake_up`."""
+        self.llm_engine.sleep(level)
+
+    def wake_up(self) -> None:
+        self.llm_engine.wake_up()
+
+    def is_sleeping(self) -> bool:
+        return self.llm_engine.is_sleeping()
 
     def stats(self) -> EngineStats:
         return self.llm_engine.stats()

@@ -8,18 +8,25 @@ On a GPU two steps are in flight, so the host's work hides behind the device's::
 """
 
 import collections
+import contextlib
+import os
 import random
 import reprlib
-from collections.abc import Iterable, Mapping, Sequence
+import uuid
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 
 from pagedkv.cache import BlockTableManager
+from pagedkv.cache.events import KVEvent
+from pagedkv.cache.pins import Pin
 from pagedkv.engine import keywords
 from pagedkv.engine.chat.reader import ChatReader
 from pagedkv.engine.engine_args import FromEngineArgs
+from pagedkv.engine.kv import CacheKeeper, Job
 from pagedkv.engine.limits import Limits
 from pagedkv.engine.model import LoadedModel, load_model, read_sampling_defaults
 from pagedkv.engine.modes import loading_modes
@@ -37,13 +44,21 @@ from pagedkv.engine.sampling.params import (
     only_scores,
 )
 from pagedkv.engine.text.vocabulary import Vocabulary
+from pagedkv.engine.training import Trainee
 from pagedkv.errors import (
     CheckpointError,
     ContextLengthError,
+    EngineAsleepError,
     EngineStoppedError,
     InvalidArgumentError,
 )
 from pagedkv.scheduler import NO_TOKEN, Scheduler, Step
+
+if TYPE_CHECKING:
+    from pagedkv.engine.kv.files import SavedKV
+
+NamedTensors = Iterable[tuple[str, torch.Tensor]] | Mapping[str, torch.Tensor]
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,13 +75,19 @@ class EngineStats:
     num_prompt_tokens: int
     num_cached_tokens: int  # the prompt tokens that were found in the prefix cache
     num_generated_tokens: int
+    num_pinned_blocks: int = 0
+    num_host_blocks: int = 0
+    num_used_host_blocks: int = 0
+    num_host_cached_tokens: int = 0  # those of the cached tokens that came from host memory
+    num_store_cached_tokens: int = 0  # and those that came from the kv_store
+    num_store_errors: int = 0
 
 
 class LLMEngine(FromEngineArgs):
     """Continuous batching, one `step()` at a time. docs/engine.md lists the options.
 
-    One thread at a time may use it. `make_request` and `chat_prompt` are the exceptions: they
-    change nothing, so that other threads can tokenise while a step runs.
+    One thread at a time may use it. `make_request`, `chat_prompt` and `count_cached_tokens` are the
+    exceptions: they change nothing, so that other threads can call them while a step runs.
     """
 
     @loading_modes()
@@ -113,11 +134,19 @@ class LLMEngine(FromEngineArgs):
             prefix_caching=settings.enable_prefix_caching,
             groups=runner.layout.groups,
         )
+        is_own = isinstance(model, str | os.PathLike)
+        self._trainee: Trainee | None = Trainee(
+            loaded, limits, settings, runner, num_blocks, is_own=is_own
+        )
+        self._keeper = CacheKeeper(loaded, settings, runner, self._tables, is_own=is_own)
+        tidy = weakref.WeakMethod(self._tidy)  # so that a pin does not keep the engine's memory
+        self._keeper.pins.on_release = lambda: (method := tidy()) and method()
         self._scheduler = Scheduler(
             self._tables,
             max_num_seqs=limits.max_num_seqs,
             max_num_batched_tokens=limits.max_num_batched_tokens,
             max_model_len=limits.max_model_len,
+            **self._keeper.scheduler_options,
         )
 
         overlaps = settings.async_scheduling
@@ -175,6 +204,7 @@ class LLMEngine(FromEngineArgs):
     ) -> Request:
         """The first half of `add_request`: tokenise and check. Any thread may call it."""
         _check_request_id(request_id)
+        self._check_awake()
         params = checked_params(
             params,
             vocab_size=self._vocab_size,
@@ -204,7 +234,7 @@ class LLMEngine(FromEngineArgs):
 
     def submit(self, request: Request) -> None:
         """The second half of `add_request`. Each request can be submitted once."""
-        self._live_runner()
+        self._live_trainee()
         self._recover()
         if not isinstance(request, Request) or request.was_submitted:
             raise InvalidArgumentError("request must be a fresh result of make_request")
@@ -255,14 +285,7 @@ class LLMEngine(FromEngineArgs):
         self._recover()
         taken: dict[Request, RequestOutput] = {}
         try:
-            while len(self._in_flight) < self._max_in_flight:
-                step = self._scheduler.schedule()
-                if step is None:
-                    break
-                self._note_cache_use(step)
-                self._in_flight.append(runner.launch(step))
-            if self._in_flight:
-                self._commit(self._in_flight.popleft())
+            self._advance(runner)
             self._take_outputs(taken)
             return [*taken.values()]
         except BaseException:
@@ -276,14 +299,78 @@ class LLMEngine(FromEngineArgs):
         Running requests keep their blocks, or with `reset_running_requests` compute them again.
         """
         keywords.take_known("keyword", unsupported, (), keywords.RESET)
-        if reset_running_requests:
-            self._needs_recovery = True
-        self._recover()
-        self._tables.reset_prefix_cache()
+        with self._recovering():
+            self._keeper.flush()
+            self._keeper.suspect_weights()
+            if reset_running_requests:
+                self._start_over()
+            else:
+                self._tables.reset_prefix_cache()
         return True
 
+    def count_cached_tokens(self, prompt: PromptType) -> int:
+        """The hit that `prompt` would get now, over all tiers. Any thread may call it."""
+        return self._keeper.count(self._prompts.read(prompt))
+
+    def take_kv_events(self) -> list[KVEvent]:
+        """The blocks that each tier has gained and lost since the last call."""
+        self._tidy()
+        return self._keeper.events.take()
+
+    def pin(self, prompt: PromptType, ttl: float | None = None) -> Pin:
+        """Compute what is missing of the prompt's whole blocks, and keep them from eviction."""
+        return self._run_job(self._pin_job(prompt, ttl))
+
+    def export_kv(self, prompt: PromptType, path: str | os.PathLike[str]) -> int:
+        """Write the K and V of the prompt's whole blocks to a file, and count their tokens."""
+        from pagedkv.engine.kv import files
+
+        target = files.checked_target(path)
+        return files.write(self._run_job(self._export_job(prompt)), target)
+
+    def import_kv(self, path: str | os.PathLike[str]) -> int:
+        """Put a file of `export_kv` into the prefix cache, and count its tokens."""
+        from pagedkv.engine.kv import files
+
+        return self._import(files.read(path))
+
+    def load_weights(self, named_tensors: NamedTensors) -> None:
+        """Overwrite weights in place, and forget all K and V. A refusal changes nothing."""
+        trainee = self._live_trainee()
+        update = trainee.check_update(named_tensors)
+        with self._recovering():
+            self._keeper.forget_weights()
+            self._start_over()
+        trainee.apply(update)
+        self._keeper.name_store()
+
+    def sleep(self, level: int = 1) -> None:
+        """Give back the pool's memory, and at level 2 the weights' too, until `wake_up`."""
+        trainee = self._live_trainee()
+        trainee.check_sleep(level)
+        if (runner := self._runner) is not None:
+            with self._recovering(), self._keeper.keeping_host():
+                self._keeper.suspect_weights()
+                self._start_over()
+            self._runner = None
+            runner.close()
+        self._keeper.detach()
+        trainee.sleep(level)
+
+    def wake_up(self) -> None:
+        """Take the memory again. Unfinished requests go on. Does nothing if it is awake."""
+        trainee = self._live_trainee()
+        if self._runner is None:
+            self._keeper.detach()  # Ctrl-C may have cut `sleep` short
+            runner = trainee.wake_up()
+            self._keeper.attach(runner)
+            self._runner = runner
+
+    def is_sleeping(self) -> bool:
+        return self._runner is None and self._trainee is not None
+
     def stats(self) -> EngineStats:
-        self._recover()
+        self._tidy()
         totals, tables = self._scheduler.stats(), self._tables
         num_blocks = tables.num_blocks // tables.num_tables
         return EngineStats(
@@ -297,24 +384,94 @@ class LLMEngine(FromEngineArgs):
             num_prompt_tokens=totals.num_prompt_tokens,
             num_cached_tokens=totals.num_cached_tokens,
             num_generated_tokens=totals.num_generated_tokens,
+            **self._keeper.stats(),
         )
 
     def shutdown(self) -> None:
         """Drop all requests and give the device's memory back. A second call does nothing."""
-        if self._runner is None:
+        if self._trainee is None:
             return
         self._recover()
         self.abort_request(list(self._requests))
         self._in_flight.clear()
-        runner, self._runner = self._runner, None
-        runner.close()
+        runner, self._runner, self._trainee = self._runner, None, None
+        self._keeper.close()
+        if runner is not None:
+            runner.close()
         if self._device.type == "cuda":
             torch.cuda.empty_cache()
 
-    def _live_runner(self) -> Runner:
-        if self._runner is None:
+    def _live_trainee(self) -> Trainee:
+        if self._trainee is None:
             raise EngineStoppedError("the engine has been shut down")
-        return self._runner
+        return self._trainee
+
+    def _check_awake(self) -> None:
+        if self.is_sleeping():
+            raise EngineAsleepError("the engine is asleep: call wake_up first")
+
+    def _live_runner(self) -> Runner:
+        self._live_trainee()
+        self._check_awake()
+        return cast(Runner, self._runner)
+
+    def _advance(self, runner: Runner) -> None:
+        """Launch what can be launched, and commit the oldest step."""
+        while len(self._in_flight) < self._max_in_flight:
+            step = self._keeper.schedule(self._scheduler)
+            if step is None:
+                break
+            self._note_cache_use(step)
+            self._in_flight.append(runner.launch(step))
+        if self._in_flight:
+            self._commit(self._in_flight.popleft())
+            self._keeper.tidy()
+        else:
+            self._keeper.wait()
+
+    def _tidy(self) -> None:
+        self._recover()
+        if self._keeper.seconds_until_due() == 0:
+            with self._recovering():
+                self._keeper.tidy()
+
+    def _pin_job(self, prompt: PromptType, ttl: float | None) -> Job[Pin]:
+        return self._keeper.pin_job(self._prompts.read(prompt), ttl)
+
+    def _export_job(self, prompt: PromptType) -> "Job[SavedKV]":
+        return self._keeper.export_job(self._prompts.read(prompt), self._live_runner)
+
+    def _try_job(self, job: Job[Any]) -> bool:
+        """Do `job` now if its prefix is cached, or refuse it, and say whether it has ended."""
+        self._live_runner()
+        with self._recovering():
+            return job.try_now()
+
+    def _request_for(self, job: Job[Any], request_id: str) -> Request:
+        request = self.make_request(request_id, job.prompt, SamplingParams(max_tokens=0))
+        request.on_computed = job.finish
+        return request
+
+    def _run_job(self, job: Job[Result]) -> Result:
+        """Other requests run meanwhile, and the next `step` returns their outputs."""
+        if not self._try_job(job):
+            request = self._request_for(job, uuid.uuid4().hex)
+            try:
+                self.submit(request)
+                with self._recovering():
+                    while not request.state.finished:
+                        self._advance(self._live_runner())
+            finally:
+                self.abort_request(request.request_id)
+        return job.result()
+
+    def _import(self, saved: "SavedKV") -> int:
+        runner = self._live_runner()
+        self._tidy()
+        arrival = self._keeper.check_import(saved, runner)
+        with self._recovering():
+            arrival.write(self._keeper.protect)
+        return arrival.num_tokens
 
     def _drop(self, request: Request) -> None:
         self._scheduler.abort(request)
@@ -328,6 +485,7 @@ class LLMEngine(FromEngineArgs):
             if not request.was_admitted:
                 request.was_admitted = True
                 request.state.num_cached_tokens = admission.num_cached_tokens
+                request.state.num_cached_below = self._keeper.credit(admission)
 
     def _commit(self, launched: LaunchedStep) -> None:
         tokens, logprobs = launched.wait(), launched.logprobs
@@ -338,6 +496,8 @@ class LLMEngine(FromEngineArgs):
             request = cast(Request, key)
             self._changed[request] = None
             if token_id == NO_TOKEN:
+                if request.on_computed is not None:
+                    request.on_computed()
                 request.state.finish("length")
                 continue
             count = request.params.logprobs
@@ -355,6 +515,20 @@ class LLMEngine(FromEngineArgs):
                 if output.finished:
                     del self._requests[request.request_id]
         self._changed.clear()
+
+    @contextlib.contextmanager
+    def _recovering(self) -> Iterator[None]:
+        """Around work that leaves the books in doubt if it is cut short."""
+        self._recover()
+        try:
+            yield
+        except BaseException:
+            self._start_over()
+            raise
+
+    def _start_over(self) -> None:
+        self._needs_recovery = True
+        self._recover()
 
     def _recover(self) -> None:
         """Start again from the committed tokens, if an exception has cut a call short.

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from pagedkv.attention.sampled import SampledAttention
+from pagedkv.cache.checks import as_share
 from pagedkv.engine import keywords
 from pagedkv.engine.checks import is_integer
 from pagedkv.errors import InvalidArgumentError
@@ -16,6 +17,8 @@ KV_CACHE_DTYPES = ("auto", "fp8", "fp8_e4m3")
 GENERATION_CONFIGS = (None, "auto", "vllm")
 LOAD_FORMATS = ("auto", "safetensors", "dummy")
 MODEL_IMPLS = ("auto", "native", "transformers", "vllm")  # vLLM's name for native is "vllm"
+
+MAX_GIB = 2**30
 
 _CHOICES: keywords.Harmless = {
     "kv_cache_dtype": KV_CACHE_DTYPES,
@@ -66,6 +69,12 @@ class EngineOptions:
     generation_config: str | None = None
     chat_template: str | os.PathLike[str] | None = None
     allow_special_tokens_in_messages: bool = False
+    max_pinned_share: float = 0.5
+    kv_offloading_size: float | None = None
+    kv_store: Any = None
+    kv_store_size: float | None = None
+    admission_policy: Any = None
+    eviction_policy: Any = None
 
     @classmethod
     def parse(cls, given: dict[str, Any]) -> "EngineOptions":
@@ -123,6 +132,26 @@ class EngineOptions:
             raise InvalidArgumentError(
                 f"sampled_attention must be a SampledAttention, not {self.sampled_attention!r}"
             )
+        as_share("max_pinned_share", self.max_pinned_share)
+        self._check_tiers()
+
+    def _check_tiers(self) -> None:
+        for name in "kv_offloading_size", "kv_store_size":
+            size = getattr(self, name)
+            is_number = isinstance(size, numbers.Real) and not isinstance(size, bool)
+            if size is not None and not (is_number and 0 <= size <= MAX_GIB):
+                raise InvalidArgumentError(
+                    f"{name} must be a number of GiB from 0 to {MAX_GIB:,}, not {size!r}"
+                )
+        if self.kv_store_size is not None and not isinstance(self.kv_store, str | os.PathLike):
+            raise InvalidArgumentError("kv_store_size needs a kv_store that is a folder")
+        if self.has_tiers and not self.enable_prefix_caching:
+            name = "kv_offloading_size" if self.kv_offloading_size else "kv_store"
+            raise InvalidArgumentError(f"{name} needs enable_prefix_caching=True")
+
+    @property
+    def has_tiers(self) -> bool:
+        return bool(self.kv_offloading_size) or self.kv_store is not None
 
     def kv_dtype(self, model_dtype: torch.dtype) -> torch.dtype:
         return model_dtype if self.kv_cache_dtype == "auto" else torch.float8_e4m3fn

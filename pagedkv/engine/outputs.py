@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from pagedkv.engine.sampling.params import RequestOutputKind, SamplingParams
+from pagedkv.engine.sampling.params import RequestOutputKind, SamplingParams, first_scored
 from pagedkv.engine.text.detokenizer import Detokenizer
 from pagedkv.engine.text.stop import (
     Hidden,
@@ -54,6 +54,8 @@ class RequestOutput:
     finished: bool
     num_cached_tokens: int = 0
     first_token_time: float | None = field(default=None, compare=False)  # by time.monotonic()
+    num_host_cached_tokens: int = 0  # those of the cached tokens that came from host memory
+    num_store_cached_tokens: int = 0  # and those that came from the kv_store
 
 
 class RequestState:
@@ -72,11 +74,17 @@ class RequestState:
         """Without a `vocabulary` all text is empty. `starts_message` is as in `Prompt`."""
         if params.stop and vocabulary is None:
             raise InvalidArgumentError("stop strings need a tokenizer, and this model has none")
+        if params.prompt_logprobs_start > len(prompt_token_ids):
+            raise InvalidArgumentError(
+                f"prompt_logprobs_start is {params.prompt_logprobs_start:,}, but the prompt has "
+                f"{len(prompt_token_ids):,} tokens"
+            )
         self.request_id = request_id
         self.prompt = prompt
         self.prompt_token_ids = prompt_token_ids
         self.params = params
         self.num_cached_tokens = 0
+        self.num_cached_below = 0, 0  # from the host, and from the store
         self._is_delta = params.output_kind is RequestOutputKind.DELTA
         self._is_final_only = params.output_kind is RequestOutputKind.FINAL_ONLY
         self._first_token_time: float | None = None
@@ -89,9 +97,9 @@ class RequestState:
         ]
         self._unfinished = set(range(params.n))  # each until all of its ending is recorded
         self._changed: set[int] = set()
-        # Nothing predicts the first token of a prompt.
+        scored = first_scored(params)
         self._prompt_logprobs: list[dict[int, Logprob] | None] | None = (
-            None if params.prompt_logprobs is None else [None]
+            None if scored is None else [None] * scored
         )
 
     @property
@@ -166,6 +174,7 @@ class RequestState:
             not self._unfinished,
             self.num_cached_tokens,
             self._first_token_time,
+            *self.num_cached_below,
         )
 
     def mark_seen(self) -> None:

@@ -1,11 +1,12 @@
 """A request as the engine holds it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from pagedkv.engine.outputs import RequestState
 from pagedkv.engine.prompts import Prompt
-from pagedkv.engine.sampling import SamplingParams
+from pagedkv.engine.sampling.params import SamplingParams, first_scored
 
 
 @dataclass(eq=False, slots=True)
@@ -25,8 +26,11 @@ class Request:
     seed: int = 0  # drawn when it is submitted, if the params have none
     was_submitted: bool = False
     was_admitted: bool = False
+    on_computed: Callable[[], None] | None = None
+    """With `max_tokens=0`: called when the prompt is cached, before anything can be evicted."""
 
     def scheduler_options(self) -> dict[str, Any]:
+        scored = first_scored(self.params)  # by the token before it, which must be computed
         return {
             "max_tokens": self.params.max_tokens,
             "min_tokens": self.params.min_tokens,
@@ -34,5 +38,5 @@ class Request:
             "n": 1 if self.params.max_tokens == 0 else self.params.n,  # all would be the same
             "priority": self.priority,
             "salt": self.prompt.salt,
-            "reuse_prefix": self.params.prompt_logprobs is None,  # a cached token has no logits
+            "max_cached_tokens": None if scored is None else scored - 1,
         }

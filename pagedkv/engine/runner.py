@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pagedkv.engine.attend import PagedAttend
-from pagedkv.engine.blocks import make_blocks
+from pagedkv.engine.blocks import Blocks, make_blocks
 from pagedkv.engine.graphs import Buckets, Graphs
 from pagedkv.engine.inputs import Shape
 from pagedkv.engine.limits import Limits
@@ -46,7 +46,13 @@ class LaunchedStep(NamedTuple):
 class Runner:
     """Owns all that is on the device. On a GPU it works on a stream of its own."""
 
-    def __init__(self, loaded: LoadedModel, limits: Limits, policy: AttentionPolicy) -> None:
+    def __init__(
+        self,
+        loaded: LoadedModel,
+        limits: Limits,
+        policy: AttentionPolicy,
+        stream: torch.cuda.Stream | None = None,
+    ) -> None:
         """The cache has one block until `start`, so that the rest can be measured first."""
         self._model = loaded.model
         self._device = loaded.device
@@ -54,13 +60,13 @@ class Runner:
         self._policy = policy
         self.layout = layout = policy.layout
         on_gpu, use_triton = self._device.type == "cuda", policy.backend == "triton"
-        self._stream = torch.cuda.Stream(self._device) if on_gpu else None
+        self._stream = torch.cuda.Stream(self._device) if on_gpu and stream is None else stream
         self._buckets: Buckets | None = None
         if on_gpu and use_triton:
             self._buckets = Buckets(limits, may_share=policy.may_share)
         self._graphs: Graphs | None = None
         self._wait_for_caller()
-        with self._on_device():
+        with self.on_device():
             self._cache = make_blocks(layout, 1, self._device)
             self._states: RowStates | None = None
             if layout.states:
@@ -73,10 +79,22 @@ class Runner:
             )
         self._scorer = Scorer(self._model, self._rows)
 
+    @property
+    def stream(self) -> torch.cuda.Stream | None:
+        return self._stream
+
+    @property
+    def blocks(self) -> Blocks:
+        return self._cache
+
+    @property
+    def states(self) -> RowStates | None:
+        return self._states
+
     def profile_run(self, max_logprobs: int) -> None:
         """Run the step that needs most memory: every token, every row, and logprobs on top."""
         limits, shares = self._limits, self._policy.may_share
-        with self._on_device():
+        with self.on_device():
             shape = Shape(limits.max_num_batched_tokens, limits.max_num_seqs, is_decode=False)
             hidden, _logits, tokens = self._forward(shape._replace(shares_prefixes=shares))
             self._forward(Shape(limits.max_num_seqs, limits.max_num_seqs, is_decode=True))
@@ -86,7 +104,7 @@ class Runner:
 
     def start(self, num_blocks: int, *, use_graphs: bool) -> None:
         """Allocate the cache, and compile and capture whatever a step can need."""
-        with self._on_device():
+        with self.on_device():
             self._cache = make_blocks(self.layout, num_blocks, self._device)
             if self._buckets is None:
                 if self._policy.backend not in ("torch", "triton"):  # it may refuse this model
@@ -102,7 +120,7 @@ class Runner:
         """Queue `step` behind those launched before it."""
         if step.admissions:
             self._wait_for_caller()
-        with self._on_device():
+        with self.on_device():
             if step.admissions:
                 self._sampler.admit([self._admit(admission) for admission in step.admissions])
             self._rows.upload(step)
@@ -176,7 +194,7 @@ class Runner:
             self._stream.wait_stream(torch.cuda.current_stream(self._device))
 
     @contextlib.contextmanager
-    def _on_device(self) -> Iterator[None]:
+    def on_device(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.inference_mode())
             for mode in overrides(self._device.type):

@@ -9,6 +9,7 @@ from pagedkv.engine.logprobs import LogprobTensors, prompt_logprobs, token_logpr
 from pagedkv.engine.model import Model
 from pagedkv.engine.request import Request
 from pagedkv.engine.rows import DeviceRows
+from pagedkv.engine.sampling.params import first_scored
 from pagedkv.scheduler import Admission, Step
 
 
@@ -66,12 +67,13 @@ class Scorer:
             if request is None:
                 continue
             # The state at each position scores the token at the next.
-            start = step.start_positions[entry] + 1
-            stop = min(start + step.query_lens[entry], len(request.prompt.token_ids))
+            after = step.start_positions[entry] + 1
+            start = max(after, first_scored(request.params) or 0)
+            stop = min(after + step.query_lens[entry], len(request.prompt.token_ids))
             if stop == len(request.prompt.token_ids):
                 del self._prompts[row]
             if start < stop:
-                first = step.query_starts[entry]
+                first = step.query_starts[entry] + start - after
                 logprobs = prompt_logprobs(
                     self._model.compute_logits,
                     hidden[first : first + stop - start],

@@ -35,12 +35,13 @@ class RowStates:
         # A snapshot passes through here, between the stores and blocks that lie anywhere.
         shape = layout.snapshot_blocks, layout.block_bytes
         (self._staging,) = allocate(what, [shape], torch.uint8, device)
-        self._staged: list[Tensor] = []
-        rest = self._staging.view(-1)
-        for store in self._stores:
-            state = store[:, 0]
-            self._staged.append(rest[: state.nbytes].view(state.dtype).view(state.shape))
-            rest = rest[state.nbytes :]
+        self._staged = self._split(self._staging)
+        self._names = list(views)
+
+    def unpack(self, snapshot: Tensor) -> dict[tuple[int, int], Tensor]:
+        """Views of a snapshot's bytes, by layer and by the index of the shape in its spec."""
+        states = (state for part in self._split(snapshot) for state in part)
+        return dict(zip(self._names, states, strict=True))
 
     def indices(self, batch: ModelInputs) -> Tensor:
         """The slot of each entry. A CUDA graph can capture this."""
@@ -64,6 +65,15 @@ class RowStates:
             for store, staged in zip(self._stores, self._staged, strict=True):
                 staged.copy_(store[:, snapshot.row])
             pool.data.index_copy_(0, self._upload(snapshot), self._staging)
+
+    def _split(self, snapshot: Tensor) -> list[Tensor]:
+        """The part of each store."""
+        parts, rest = [], snapshot.view(-1)
+        for store in self._stores:
+            state = store[:, 0]
+            parts.append(rest[: state.nbytes].view(state.dtype).view(state.shape))
+            rest = rest[state.nbytes :]
+        return parts
 
     def _upload(self, snapshot: Snapshot) -> Tensor:
         device = self._staging.device

@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from typing import TypeVar
 
 from pagedkv.engine.llm_engine import LLMEngine
 from pagedkv.engine.outputs import RequestOutput
@@ -16,6 +17,10 @@ from pagedkv.engine.stream import OutputStream, copy_of, wake
 from pagedkv.errors import EngineStoppedError, InvalidArgumentError, QueueFullError
 
 logger = logging.getLogger(__name__)
+
+IDLE_POLL_SECONDS = 0.002  # while blocks move between tiers
+LONGEST_WAIT_SECONDS = 3600
+Result = TypeVar("Result")
 
 
 @dataclass(eq=False, slots=True)
@@ -44,6 +49,7 @@ class Worker:
         # Only the thread touches these.
         self._engine = engine
         self._running: dict[str, tuple[Ticket, Request]] = {}
+        engine._keeper.pins.on_release = lambda: self.call(self._take_stats)
         self._thread = threading.Thread(target=self._run, name="pagedkv-engine", daemon=True)
         self._thread.start()
 
@@ -103,6 +109,29 @@ class Worker:
                 done.set_result(None)
         return done
 
+    def ask(self, question: Callable[[], Result]) -> Future[Result]:
+        """Like `call`, but the result or the error goes to the caller, and the engine goes on."""
+        answer: Future[Result] = Future()
+        answer.set_running_or_notify_cancel()
+
+        def command() -> None:
+            try:
+                result = question()
+            except Exception as error:
+                answer.set_exception(error)
+            else:
+                self._take_stats()
+                answer.set_result(result)
+
+        def fail_if_unanswered(_: object) -> None:
+            if not answer.done():
+                answer.set_exception(
+                    copy_of(self._error or EngineStoppedError("the engine failed"))
+                )
+
+        self.call(command).add_done_callback(fail_if_unanswered)
+        return answer
+
     def stop(self) -> None:
         """Shut the engine down after the current step."""
         self._commands.put(None)
@@ -138,14 +167,20 @@ class Worker:
         """Run the commands that have come, and wait for more while idle. False means stop."""
         # Counting first lets a step through even if commands keep coming.
         num_left = self._commands.qsize()
-        while num_left > 0 or not self._running:
+        while num_left > 0 or not self._running or self._engine.is_sleeping():
             if not self._run_command():
                 return False
             num_left = num_left - 1 if num_left else self._commands.qsize()
         return True
 
     def _run_command(self) -> bool:
-        if (entry := self._commands.get()) is None:
+        seconds = min(self._engine._keeper.seconds_until_due(), LONGEST_WAIT_SECONDS)
+        try:
+            entry = self._commands.get(timeout=max(seconds, IDLE_POLL_SECONDS))
+        except queue.Empty:
+            self._take_stats()  # which also lets pins expire, and the tiers move on
+            return True
+        if entry is None:
             return False
         command, done = entry
         try:
@@ -153,6 +188,9 @@ class Worker:
         finally:
             done.set_result(None)
         return True
+
+    def _take_stats(self) -> None:
+        self.stats = self._engine.stats()
 
     def _start(self, tickets: Sequence[Ticket], requests: Sequence[Request]) -> None:
         aborted = []
@@ -179,7 +217,7 @@ class Worker:
 
     def _deliver(self, outputs: list[tuple[Ticket, RequestOutput]]) -> None:
         """The books come first, so that a reader who sees an end finds the id and blocks free."""
-        self.stats = self._engine.stats()
+        self._take_stats()
         with self._lock:
             for ticket, output in outputs:
                 if output.finished:

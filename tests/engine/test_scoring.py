@@ -3,10 +3,12 @@
 import pytest
 import torch
 
-from pagedkv import SamplingParams
+from pagedkv import LLM, SamplingParams
 from pagedkv.engine.model import load_model
 from pagedkv.errors import ContextLengthError, InvalidArgumentError
+from tests.engine.layered import Layered, text
 from tests.engine.model.dense import dense_logits
+from tests.engine.test_layer_kinds import MODELS, SMALL
 from tests.engine.test_llm import GREEDY, assert_idle, generate, make, tokens
 
 FULL = list(b"seventeen tokens!")  # its last chunk is a single token
@@ -61,6 +63,42 @@ def test_what_needs_more_room_is_refused(llm, prompt, options):
         generate(llm, prompt, SamplingParams(**options))
 
 
-def test_a_request_for_nothing_at_all_is_refused():
-    with pytest.raises(InvalidArgumentError, match=r"max_tokens.*prompt_logprobs"):
-        SamplingParams(max_tokens=0)
+def test_a_request_for_no_token_only_fills_the_cache():
+    llm = make(max_model_len=len(FULL))
+    [output] = generate(llm, FULL, SamplingParams(max_tokens=0))
+    assert (output.prompt_logprobs, output.outputs[0].token_ids) == (None, [])
+    assert (output.outputs[0].finish_reason, llm.count_cached_tokens(FULL)) == ("length", 16)
+
+
+@pytest.mark.parametrize("options", [{"max_tokens": 0}, {"max_tokens": 2, "n": 3}])
+@pytest.mark.parametrize("name", ["shapes", "windows and full", "latent", "everything"])
+def test_choices_share_their_context(name, options):
+    model = Layered(*MODELS[name])
+    llm = LLM(model, num_blocks=100, async_scheduling=True, **SMALL)
+    prompts = [text(22) + text(3, choice) for choice in range(1, 5)]
+    params = SamplingParams(prompt_logprobs=1, prompt_logprobs_start=22, **options)
+    outputs = generate(llm, prompts, params)
+    assert [output.num_cached_tokens for output in outputs] == [0, 20, 20, 20]
+    for prompt, output in zip(prompts, outputs, strict=True):
+        assert output.prompt_logprobs[:22] == [None] * 22
+        scored = zip(output.prompt_logprobs[22:], prompt[22:], strict=True)
+        right = model.logprobs(prompt)[range(21, 24), prompt[22:]].tolist()
+        assert [entry[token].logprob for entry, token in scored] == pytest.approx(right, abs=1e-3)
+
+
+@pytest.mark.parametrize(("start", "num_cached"), [(0, 0), (4, 0), (5, 4), (12, 8), (17, 16)])
+def test_a_hit_ends_before_the_token_that_scores_the_first(llm, start, num_cached):
+    [whole] = generate(llm, FULL, SamplingParams(max_tokens=0, prompt_logprobs=0))
+    params = SamplingParams(max_tokens=0, prompt_logprobs=0, prompt_logprobs_start=start)
+    [part] = generate(llm, FULL, params)
+    assert (part.num_cached_tokens, len(part.prompt_logprobs)) == (num_cached, len(FULL))
+    for at in range(max(1, start), len(FULL)):
+        ours, right = (each.prompt_logprobs[at][FULL[at]].logprob for each in (part, whole))
+        assert ours == pytest.approx(right, abs=1e-5)
+
+
+def test_a_start_that_means_nothing_is_refused(llm):
+    for options in {"prompt_logprobs": None}, {"prompt_logprobs_start": -1}, {}:
+        options = {"prompt_logprobs": 0, "prompt_logprobs_start": 6} | options
+        with pytest.raises(InvalidArgumentError, match="prompt_logprobs_start"):
+            generate(llm, "hello", SamplingParams(**options))

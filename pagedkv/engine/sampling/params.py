@@ -84,6 +84,7 @@ class SamplingParams:
     include_stop_str_in_output: bool = False
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    prompt_logprobs_start: int = 0
     detokenize: bool = True
     skip_special_tokens: bool = True
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
@@ -116,8 +117,6 @@ class SamplingParams:
     def _check_stopping(self) -> None:
         if self.max_tokens is not None:
             self.max_tokens = _integer("max_tokens", self.max_tokens, 0, MAX_COUNT)
-        if self.max_tokens == 0 and self.prompt_logprobs is None:
-            _refuse("max_tokens", "at least 1, unless the prompt is scored (prompt_logprobs)", 0)
         self.min_tokens = _integer("min_tokens", self.min_tokens, 0, MAX_COUNT)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             _refuse("min_tokens", f"at most max_tokens ({self.max_tokens})", self.min_tokens)
@@ -139,6 +138,10 @@ class SamplingParams:
             self.logprobs = _integer("logprobs", self.logprobs, -1, MAX_COUNT)
         if self.prompt_logprobs is not None:
             self.prompt_logprobs = _integer("prompt_logprobs", self.prompt_logprobs, -1, MAX_COUNT)
+        start = _integer("prompt_logprobs_start", self.prompt_logprobs_start, 0, MAX_COUNT)
+        if start and self.prompt_logprobs is None:
+            raise InvalidArgumentError("prompt_logprobs_start needs prompt_logprobs")
+        self.prompt_logprobs_start = start
         _flag("detokenize", self.detokenize)
         _flag("skip_special_tokens", self.skip_special_tokens)
         if self.stop and not self.detokenize:
@@ -180,9 +183,14 @@ def checked_params(
 
 
 def only_scores(params: SamplingParams) -> bool:
-    """Whether the prompt's logprobs are all that is wanted. In vLLM that takes `max_tokens=1`."""
-    needs_no_token = params.max_tokens in (0, 1) and params.min_tokens == 0
-    return needs_no_token and params.prompt_logprobs is not None
+    """Whether no token is wanted. To score a prompt, vLLM's scripts ask for `max_tokens=1`."""
+    needs_no_token = params.max_tokens == 1 and params.min_tokens == 0
+    return params.max_tokens == 0 or (needs_no_token and params.prompt_logprobs is not None)
+
+
+def first_scored(params: SamplingParams) -> int | None:
+    """The first position of the prompt that gets a logprob. Nothing predicts position 0."""
+    return None if params.prompt_logprobs is None else max(1, params.prompt_logprobs_start)
 
 
 def count_logprobs(asked: int, vocab_size: int) -> int:

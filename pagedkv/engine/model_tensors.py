@@ -1,0 +1,105 @@
+"""Find a model's tensors and settings, whatever kind of model it is."""
+
+import enum
+import functools
+import logging
+import types
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from pagedkv.engine.model.decoder import Decoder
+
+_SCALARS = (int, float, str, bytes, enum.Enum, torch.dtype, np.generic)
+_OPAQUE = (type, types.ModuleType, logging.Logger, torch.device)
+# They say where a model came from or how it is used, and not what it computes.
+_INCIDENTAL = frozenset(
+    """tokenizer generation_config name_or_path _name_or_path _commit_hash transformers_version
+    _is_hf_initialized _weight_conversions training use_cache device""".split()  # noqa: SIM905
+)
+
+
+def named_weights(model: Any) -> dict[str, Tensor] | None:
+    """Views of the weights under the checkpoint's names, or `None` if they have no names."""
+    if isinstance(model, Decoder):
+        return _decoder_weights(model)
+    module = model if isinstance(model, nn.Module) else getattr(model, "module", None)
+    if not isinstance(module, nn.Module):
+        return None
+    return {name: each for name, each in module.state_dict().items() if isinstance(each, Tensor)}
+
+
+def _decoder_weights(decoder: Decoder) -> dict[str, Tensor]:
+    weights = decoder.weights
+    parts = {
+        "model.embed_tokens.weight": weights.embedding,
+        "model.norm.weight": weights.final_norm.weight,
+        "lm_head.weight": weights.head.weight,
+    }
+    q, kv = (heads * decoder.head_dim for heads in (decoder.num_heads, decoder.num_kv_heads))
+    for index, layer in enumerate(weights.layers):
+        inner = len(layer.gate_up.weight) // 2
+        stacks: list[tuple[Any, str, dict[str, int]]] = [  # -1 is all rows
+            (layer.attention_norm, "", {"input_layernorm": -1}),
+            (layer.qkv, "self_attn.", {"q_proj": q, "k_proj": kv, "v_proj": kv}),
+            (layer.q_norm, "self_attn.", {"q_norm": -1}),
+            (layer.k_norm, "self_attn.", {"k_norm": -1}),
+            (layer.output, "self_attn.", {"o_proj": -1}),
+            (layer.mlp_norm, "", {"post_attention_layernorm": -1}),
+            (layer.gate_up, "mlp.", {"gate_proj": inner, "up_proj": inner}),
+            (layer.down, "mlp.", {"down_proj": -1}),
+        ]
+        for stack, prefix, rows in stacks:
+            for kind in "weight", "bias":
+                if (tensor := getattr(stack, kind, None)) is not None:
+                    views = tensor.split([*rows.values()]) if len(rows) > 1 else [tensor]
+                    names = (f"model.layers.{index}.{prefix}{name}.{kind}" for name in rows)
+                    parts.update(zip(names, views, strict=True))
+    return parts
+
+
+def leaves(root: Any) -> Iterator[tuple[str, Any]]:
+    """Each tensor, array and plain value that can be reached from `root`, with the way to it."""
+    seen: dict[int, Any] = {}  # it keeps them alive, so that no id comes twice
+    stack = [("", root)]
+    while stack:
+        path, value = stack.pop()
+        if isinstance(value, _SCALARS):
+            yield path, value
+        elif id(value) not in seen and not isinstance(value, _OPAQUE):
+            seen[id(value)] = value
+            if isinstance(value, Tensor | np.ndarray):
+                yield path, value
+            else:
+                children = ((str(name), child) for name, child in _children(value).items())
+                stack += sorted(
+                    (
+                        (f"{path}.{name}", child)
+                        for name, child in children
+                        if name not in _INCIDENTAL
+                    ),
+                    key=lambda item: item[0],
+                )
+
+
+def _children(value: Any) -> Mapping[Any, Any]:
+    if isinstance(value, Mapping):
+        return {key: child for key, child in value.items() if isinstance(key, _SCALARS)}
+    if isinstance(value, list | tuple):
+        return dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
+    if isinstance(value, set | frozenset):
+        return {each: True for each in value if isinstance(each, _SCALARS)}
+    if isinstance(value, functools.partial):
+        return {"func": value.func, "args": value.args, "keywords": value.keywords}
+    if isinstance(value, types.MethodType):
+        return {"self": value.__self__}
+    if isinstance(value, types.FunctionType):
+        return dict(enumerate(value.__closure__ or ()))
+    if isinstance(value, types.CellType):
+        return {"contents": value.cell_contents} if value != types.CellType() else {}
+    slots = (name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ()))
+    named = {name: getattr(value, name, None) for name in slots if not name.startswith("__")}
+    return named | getattr(value, "__dict__", {})

@@ -1,0 +1,101 @@
+"""The model as a training loop sees it."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from pagedkv.engine.checks import is_integer
+from pagedkv.engine.limits import Limits
+from pagedkv.engine.model import LoadedModel
+from pagedkv.engine.modes import loading_modes
+from pagedkv.engine.options import EngineOptions
+from pagedkv.engine.policy import AttentionPolicy
+from pagedkv.engine.runner import Runner
+from pagedkv.errors import InvalidArgumentError
+
+if TYPE_CHECKING:
+    from pagedkv.engine.training.stowing import Stowed
+
+Update = list[tuple[Tensor, Tensor]]
+"""Weights, and their new values."""
+
+
+class Trainee:
+    """Holds what outlasts a runner: the weights, and all that is needed to make another."""
+
+    def __init__(
+        self,
+        loaded: LoadedModel,
+        limits: Limits,
+        options: EngineOptions,
+        runner: Runner,
+        num_blocks: int,
+        *,
+        is_own: bool,
+    ) -> None:
+        """`is_own` says that the engine has loaded the weights, so that nobody else uses them."""
+        self._loaded, self._limits, self._options = loaded, limits, options
+        self._num_blocks, self._is_own = num_blocks, is_own
+        self._stream = runner.stream  # torch would keep a workspace for each new one
+        self._stowed: Stowed | None = None
+
+    def check_update(self, named_tensors: Any) -> Update:
+        from pagedkv.engine.training.updates import check_update
+
+        # Views cannot be made of weights that are stowed.
+        self._fetch_weights()
+        return check_update(self._loaded.model, named_tensors)
+
+    @loading_modes()
+    def apply(self, update: Update) -> None:
+        """It waits for the whole device, since the new values may come from any stream."""
+        self._synchronize()
+        with torch.inference_mode():  # a user's weights may have been made under it
+            for weight, value in update:
+                weight.copy_(value)
+        self._synchronize()
+
+    def check_sleep(self, level: Any) -> None:
+        if not is_integer(level) or level not in (1, 2):
+            raise InvalidArgumentError(f"level must be 1 or 2, not {level!r}")
+        if level == 2 and not self._is_own:
+            raise InvalidArgumentError(
+                "level 2 would take the weights from the model object that the engine was given. "
+                "Use level 1, or start the engine from a checkpoint"
+            )
+        if level == 2 and self._stowed is None and self._loaded.device.type == "cuda":
+            from pagedkv.engine.training.stowing import Stowed
+
+            self._stowed = Stowed(self._loaded.model, self._loaded.device)
+
+    def sleep(self, level: int) -> None:
+        """The runner is closed by now. On a CPU the weights are in host memory already."""
+        if self._loaded.device.type == "cuda":
+            self._synchronize()
+            if level == 2 and self._stowed is not None:
+                self._stowed.stow()
+            torch.cuda.empty_cache()
+
+    @loading_modes()
+    def wake_up(self) -> Runner:
+        """The graphs are captured again, since they hold the addresses of the old memory."""
+        loaded, limits, options = self._loaded, self._limits, self._options
+        self._fetch_weights()
+        runner = Runner(loaded, limits, AttentionPolicy(loaded, limits, options), self._stream)
+        try:
+            runner.start(self._num_blocks, use_graphs=not options.enforce_eager)
+        except BaseException:
+            runner.close()
+            raise
+        return runner
+
+    def _fetch_weights(self) -> None:
+        if self._stowed is not None:
+            self._stowed.fetch()
+            self._synchronize()
+            self._stowed = None
+
+    def _synchronize(self) -> None:
+        if self._loaded.device.type == "cuda":
+            torch.cuda.synchronize(self._loaded.device)
