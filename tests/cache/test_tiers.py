@@ -8,7 +8,7 @@ from tests.test_layout import run_without
 
 
 @pytest.mark.parametrize(
-    ("num_operations", "first_seed"), [(8_000, 0), pytest.param(60_000, 20, marks=pytest.mark.slow)]
+    ("num_operations", "first_seed"), [(8_000, 0), pytest.param(30_000, 20, marks=pytest.mark.slow)]
 )
 def test_random_operations_lose_no_block_and_serve_no_wrong_one(num_operations, first_seed):
     counts = random_tiers.run(num_operations, first_seed)

@@ -119,4 +119,5 @@ def _pieces(tensor: Tensor) -> tuple[Tensor, ...]:
 
 
 def _hash_piece(piece: Tensor) -> bytes:
-    return hashlib.sha256(piece.cpu().numpy().data).digest()
+    # Always a copy: once NumPy has seen a storage, its owner can never resize it.
+    return hashlib.sha256(piece.to("cpu", copy=True).numpy().data).digest()

@@ -40,6 +40,7 @@ class Trainee:
         self._stream = runner.stream  # torch would keep a workspace for each new one
         self._stowed: Stowed | None = None
 
+    @loading_modes()
     def check_update(self, named_tensors: Any) -> Update:
         from pagedkv.engine.training.updates import check_update
 

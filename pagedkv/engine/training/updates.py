@@ -26,13 +26,14 @@ def check_update(model: Any, named_tensors: Any) -> list[tuple[Tensor, Tensor]]:
         raise InvalidArgumentError(
             f"named_tensors must be (name, tensor) pairs or a dict, not {kind_of(pairs)}"
         )
-    # A checkpoint may be of the body alone, without the prefix that the whole model gives it.
-    prefix = getattr(getattr(model, "module", None), "base_model_prefix", "")
+    given, module = list(map(_checked_pair, pairs)), getattr(model, "module", None)
+    if hasattr(module, "base_model_prefix") and any(name not in weights for name, _ in given):
+        from pagedkv.engine.training.checkpoint_names import checkpoint_views
+
+        weights = checkpoint_views(module, weights) | weights
     update: dict[object, tuple[str, Tensor, Tensor]] = {}
-    for pair in pairs:
-        name, value = _checked_pair(pair)
-        weight = weights.get(name, weights.get(f"{prefix}.{name}"))
-        if weight is None:
+    for name, value in given:
+        if (weight := weights.get(name)) is None:
             if name.endswith("rotary_emb.inv_freq"):  # older checkpoints have it
                 continue
             close = difflib.get_close_matches(name, weights, n=1)

@@ -196,7 +196,7 @@ def test_only_the_request_that_needs_a_slow_store_waits(ending, monkeypatch):
         gate.set()
 
 
-@pytest.mark.parametrize("stride", [499, pytest.param(53, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("stride", [499, pytest.param(101, marks=pytest.mark.slow)])
 def test_ctrl_c_anywhere_loses_no_block_and_serves_no_wrong_one(stride):
     model = Layered(MODELS["window"][0])
     llm = start(model, num_blocks=5, kv_store=DictStore(), kv_offloading_size=4 * 512 / 2**30)

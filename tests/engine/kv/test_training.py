@@ -37,6 +37,8 @@ def random_model(kind, seed, **settings):
         ("llama", {"attention_bias": True, "mlp_bias": True}, "native"),
         ("qwen3", {"tie_word_embeddings": True, "head_dim": 16}, "native"),
         pytest.param("qwen2", {}, "transformers", marks=pytest.mark.slow),
+        # Its checkpoint has other names, and a tensor for each expert.
+        pytest.param("mixtral", {"num_local_experts": 3}, "transformers", marks=pytest.mark.slow),
     ],
 )
 def test_new_weights_match_transformers_and_retire_every_tier(kind, settings, route, tmp_path):
@@ -144,8 +146,8 @@ def test_requests_and_the_host_tier_outlast_sleep(level):
     assert_idle(llm)
 
 
-def test_stowing_empties_every_tensor_and_brings_it_back():
-    llm = make()
+def test_stowing_empties_every_tensor_and_brings_it_back(tmp_path):
+    llm = make(kv_store=tmp_path)  # which has read the weights
     model, expected = llm.llm_engine._runner._model, tokens(generate(llm, "hello"))
     storages = [each.untyped_storage() for each in named_weights(model).values()]
     stowed = Stowed(model, torch.device("cpu"))
