@@ -34,6 +34,7 @@ class PagedAttend:
         sampler: Sampler,
     ) -> None:
         self.is_decode = shape.is_decode
+        self.slots = batches[0].slots  # negative for padding
         self._blocks = blocks
         self._states = states
         self._batches = batches

@@ -11,7 +11,7 @@ from pagedkv.engine.layers import reference, tiles
 from pagedkv.engine.layers.kernels.rope import rope_and_write_kv_kernel
 from pagedkv.engine.layers.kernels.rowwise import add_rms_norm_kernel, silu_multiply_kernel
 from pagedkv.engine.layers.kernels.skinny import gated_matmul_kernel, matmul_kernel, matvec_kernel
-from pagedkv.engine.layers.values import Linear, Norm, Rope, Scale
+from pagedkv.engine.layers.values import Dense, Norm, Rope, Scale
 from pagedkv.gpu import runtime
 
 ELEMENTS_PER_WARP = 256  # one 16-byte load of 16-bit values for each thread
@@ -21,20 +21,20 @@ MATVEC_ROWS = 4
 MATVEC_MAX_COLUMNS = 4096
 
 
-def linear(x: Tensor, projection: Linear) -> Tensor:
+def linear(x: Tensor, projection: Dense) -> Tensor:
     if not _is_skinny(x, projection):
         return reference.linear(x, projection)
     return matvec(x, projection) if len(x) == 1 else matmul(x, projection)[0]
 
 
-def linear_parts(x: Tensor, projection: Linear) -> Tensor:
+def linear_parts(x: Tensor, projection: Dense) -> Tensor:
     if len(x) > 1 and _is_skinny(x, projection):
         return matmul(x, projection, may_split=True)
     return linear(x, projection)[None]
 
 
 def norm_linear(
-    update: Tensor, residual: Tensor, norm: Norm, projection: Linear, gated: bool
+    update: Tensor, residual: Tensor, norm: Norm, projection: Dense, gated: bool
 ) -> tuple[Tensor, Tensor]:
     skinny = _is_skinny(residual, projection)
     if skinny and update.shape[:2] == (1, 1):
@@ -49,7 +49,7 @@ def norm_linear(
 
 
 def matvec(
-    x: Tensor, projection: Linear, *, gated: bool = False, prologue: tuple = (None, None, None, 0.0)
+    x: Tensor, projection: Dense, *, gated: bool = False, prologue: tuple = (None, None, None, 0.0)
 ) -> Tensor:
     """Project one token. `prologue` is a residual, where its sum with `x` goes, and a norm."""
     num_rows, num_columns = projection.weight.shape
@@ -73,7 +73,7 @@ def matvec(
     return out
 
 
-def matmul(x: Tensor, projection: Linear, *, may_split: bool = False) -> Tensor:
+def matmul(x: Tensor, projection: Dense, *, may_split: bool = False) -> Tensor:
     """Project a few tokens into [parts, tokens, outputs]. Several parts are kept in float32."""
     num_tokens, (num_rows, num_columns) = len(x), projection.weight.shape
     card = runtime.hardware(x.device)
@@ -96,7 +96,7 @@ def matmul(x: Tensor, projection: Linear, *, may_split: bool = False) -> Tensor:
     return out
 
 
-def gated_matmul(x: Tensor, projection: Linear) -> Tensor:
+def gated_matmul(x: Tensor, projection: Dense) -> Tensor:
     num_tokens, (num_rows, num_columns) = len(x), projection.weight.shape
     card = runtime.hardware(x.device)
     tile = tiles.choose_tile(num_tokens, projection.weight, card, may_split=False)
@@ -192,7 +192,7 @@ def rope_and_write_kv(
     return out
 
 
-def _is_skinny(x: Tensor, projection: Linear) -> bool:
+def _is_skinny(x: Tensor, projection: Dense) -> bool:
     return tiles.is_skinny(len(x), projection.weight, runtime.hardware(x.device))
 
 

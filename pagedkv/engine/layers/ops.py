@@ -8,22 +8,40 @@ import torch
 from torch import Tensor
 
 from pagedkv.engine.layers import reference
-from pagedkv.engine.layers.values import Linear, Norm, Rope, Scale
+from pagedkv.engine.layers.protocols import Projection
+from pagedkv.engine.layers.values import Dense, Norm, Rope, Scale
 from pagedkv.gpu import runtime
 
 
-def linear(x: Tensor, projection: Linear) -> Tensor:
+class Linear(Dense):
+    """A `Projection` whose weight has the dtype of its inputs."""
+
+    __slots__ = ()
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return implementation(x.device).linear(x, self)
+
+    def parts(self, x: Tensor) -> Tensor:
+        return implementation(x.device).linear_parts(x, self)
+
+    def after_norm(
+        self, update: Tensor, residual: Tensor, norm: Norm, *, gated: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        return implementation(update.device).norm_linear(update, residual, norm, self, gated)
+
+
+def linear(x: Tensor, projection: Projection) -> Tensor:
     """Project `x`, which is [tokens, inputs]."""
-    return implementation(x.device).linear(x, projection)
+    return projection(x)
 
 
-def linear_parts(x: Tensor, projection: Linear) -> Tensor:
+def linear_parts(x: Tensor, projection: Projection) -> Tensor:
     """As `linear`, but as terms [parts, tokens, outputs] that are still to be added up.
 
     A product with few outputs fills a GPU only if its sum is split, and the norm that follows it
     adds the parts at next to no cost.
     """
-    return implementation(x.device).linear_parts(x, projection)
+    return projection.parts(x)
 
 
 def add_rms_norm(update: Tensor, residual: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
@@ -32,14 +50,14 @@ def add_rms_norm(update: Tensor, residual: Tensor, norm: Norm) -> tuple[Tensor, 
 
 
 def norm_linear(
-    update: Tensor, residual: Tensor, norm: Norm, projection: Linear, *, gated: bool = False
+    update: Tensor, residual: Tensor, norm: Norm, projection: Projection, *, gated: bool = False
 ) -> tuple[Tensor, Tensor]:
     """As `add_rms_norm`, but project the normalised sum.
 
     If `gated`, the projection's outputs are a gate followed by as many values, and the result is
     SiLU(gate) * values.
     """
-    return implementation(update.device).norm_linear(update, residual, norm, projection, gated)
+    return projection.after_norm(update, residual, norm, gated=gated)
 
 
 def rope_and_write_kv(

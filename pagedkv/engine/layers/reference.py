@@ -4,14 +4,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pagedkv.engine.layers.values import Linear, Norm, Rope, Scale
+from pagedkv.engine.layers.values import Dense, Norm, Rope, Scale
 
 
-def linear(x: Tensor, projection: Linear) -> Tensor:
+def linear(x: Tensor, projection: Dense) -> Tensor:
     return functional.linear(x, projection.weight, projection.bias)
 
 
-def linear_parts(x: Tensor, projection: Linear) -> Tensor:
+def linear_parts(x: Tensor, projection: Dense) -> Tensor:
     return linear(x, projection)[None]
 
 
@@ -26,7 +26,7 @@ def silu_multiply(gate_up: Tensor) -> Tensor:
 
 
 def norm_linear(
-    update: Tensor, residual: Tensor, norm: Norm, projection: Linear, gated: bool
+    update: Tensor, residual: Tensor, norm: Norm, projection: Dense, gated: bool
 ) -> tuple[Tensor, Tensor]:
     normed, residual = add_rms_norm(update, residual, norm)
     out = linear(normed, projection)

@@ -7,7 +7,7 @@ from torch import Tensor
 Scale = float | Tensor | None
 
 
-class Linear(NamedTuple):
+class Dense(NamedTuple):
     """A projection's parameters, both contiguous."""
 
     weight: Tensor  # [outputs, inputs]

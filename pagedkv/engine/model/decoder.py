@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from pagedkv.engine import layers
-from pagedkv.engine.layers import Linear, Norm, Rope
+from pagedkv.engine.layers import FeedForward, Norm, Projection, Rope
 from pagedkv.engine.model.config import DecoderConfig
 from pagedkv.engine.model.protocols import Attend
 from pagedkv.engine.model.settings import Settings
@@ -16,20 +16,19 @@ from pagedkv.engine.model.specs import KVSpec
 
 class LayerWeights(NamedTuple):
     attention_norm: Norm
-    qkv: Linear
+    qkv: Projection
     q_norm: Norm | None
     k_norm: Norm | None
-    output: Linear
+    output: Projection
     mlp_norm: Norm
-    gate_up: Linear
-    down: Linear
+    mlp: FeedForward
 
 
 class Weights(NamedTuple):
     embedding: Tensor
     layers: list[LayerWeights]
     final_norm: Norm
-    head: Linear
+    head: Projection
 
 
 class Decoder:
@@ -55,25 +54,22 @@ class Decoder:
 
     def forward(self, token_ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         cos, sin = self._rotary.cos_sin(positions)
+        slots = getattr(attend, "slots", None)  # only the engine's steps have padding
         # Each block leaves an update, which the next block's norm adds to the residual stream.
         update = functional.embedding(token_ids, self.weights.embedding)[None]
         residual = torch.zeros_like(update[0])
         for index, layer in enumerate(self.weights.layers):
-            qkv, residual = layers.norm_linear(update, residual, layer.attention_norm, layer.qkv)
+            qkv, residual = layer.qkv.after_norm(update, residual, layer.attention_norm)
             q, k, v = self._split_heads(qkv)
             rope = Rope(cos, sin, layer.q_norm, layer.k_norm)
             attended = attend(index, q, k, v, rope=rope, window=self.layer_specs[index].window)
-            update = layers.linear_parts(attended.flatten(1), layer.output)
-
-            activations, residual = layers.norm_linear(
-                update, residual, layer.mlp_norm, layer.gate_up, gated=True
-            )
-            update = layers.linear_parts(activations, layer.down)
+            update = layer.output.parts(attended.flatten(1))
+            update, residual = layer.mlp(update, residual, layer.mlp_norm, slots)
         hidden, _ = layers.add_rms_norm(update, residual, self.weights.final_norm)
         return hidden
 
     def compute_logits(self, hidden: Tensor) -> Tensor:
-        return layers.linear(hidden, self.weights.head)
+        return self.weights.head(hidden)
 
     def _split_heads(self, qkv: Tensor) -> tuple[Tensor, ...]:
         counts = [self.num_heads, self.num_kv_heads, self.num_kv_heads]

@@ -1,48 +1,45 @@
 """Lay out the decoder's weights, and fill them from safetensors files or from a seed."""
 
 import dataclasses
-from collections.abc import Mapping
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
-from pagedkv.engine.layers import Linear, Norm
+from pagedkv.engine.layers import FeedForward, Linear, Norm, Projection
 from pagedkv.engine.model.checkpoint import CONFIG, WeightFiles
 from pagedkv.engine.model.config import DecoderConfig
 from pagedkv.engine.model.decoder import LayerWeights, Weights
 from pagedkv.engine.model.settings import warn
-from pagedkv.engine.model.stored import StoredTensor, open_tensors
+from pagedkv.engine.model.storage import FLOAT_FORMATS, Rows, Storage, Stored, not_float
+from pagedkv.engine.model.stored import open_tensors
 from pagedkv.errors import CheckpointError
+
+__all__ = ["FLOAT_FORMATS", "not_float", "random_weights", "read_weights", "warn_of_untied"]
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
-FLOAT_FORMATS = ("F16", "BF16", "F32", "F64")
 
 
 class Layout:
-    """Empty weights, and in `parts` a view of them for each tensor name in a checkpoint."""
+    """Empty weights, whose parts `storage` knows by name."""
 
-    def __init__(self, config: DecoderConfig, device: torch.device, dtype: torch.dtype) -> None:
-        self._config, self._device, self._dtype = config, device, dtype
-        self.parts: dict[str, Tensor] = {}
+    def __init__(self, config: DecoderConfig, storage: Storage) -> None:
+        self._config, self._storage = config, storage
         vocab, hidden = config.vocab_size, config.hidden_size
-        embedding = self._stack({EMBEDDING: vocab}, hidden)
+        embedding = storage.stack({EMBEDDING: vocab}, hidden)
+        tied = config.tied_embeddings
         self.weights = Weights(
             embedding=embedding,
-            layers=[self._layer(f"model.layers.{index}") for index in range(config.num_layers)],
+            layers=[self._layer(index) for index in range(config.num_layers)],
             final_norm=self._norm("model.norm", hidden),
-            head=Linear(
-                embedding if config.tied_embeddings else self._stack({HEAD: vocab}, hidden)
-            ),
+            head=Linear(embedding) if tied else storage.linear({"lm_head": vocab}, hidden),
         )
 
-    def _layer(self, name: str) -> LayerWeights:
-        config, attention, mlp = self._config, f"{name}.self_attn", f"{name}.mlp"
-        hidden, inner, head_dim = config.hidden_size, config.intermediate_size, config.head_dim
+    def _layer(self, index: int) -> LayerWeights:
+        config, name = self._config, f"model.layers.{index}"
+        attention, hidden, head_dim = f"{name}.self_attn", config.hidden_size, config.head_dim
         q_size, kv_size = config.num_heads * head_dim, config.num_kv_heads * head_dim
         qkv = {"q_proj": q_size, "k_proj": kv_size, "v_proj": kv_size}
-        gate_up = {"gate_proj": inner, "up_proj": inner}
         return LayerWeights(
             attention_norm=self._norm(f"{name}.input_layernorm", hidden),
             qkv=self._linear(attention, qkv, hidden, config.qkv_bias),
@@ -50,38 +47,35 @@ class Layout:
             k_norm=self._norm(f"{attention}.k_norm", head_dim) if config.qk_norm else None,
             output=self._linear(attention, {"o_proj": hidden}, q_size, config.output_bias),
             mlp_norm=self._norm(f"{name}.post_attention_layernorm", hidden),
-            gate_up=self._linear(mlp, gate_up, hidden, config.mlp_bias),
-            down=self._linear(mlp, {"down_proj": hidden}, inner, config.mlp_bias),
+            mlp=self._mlp(f"{name}.mlp", config.intermediate_size),
         )
 
+    def _mlp(self, name: str, inner: int) -> FeedForward:
+        hidden, bias = self._config.hidden_size, self._config.mlp_bias
+        gate_up = self._linear(name, {"gate_proj": inner, "up_proj": inner}, hidden, bias)
+        return self._storage.mlp(gate_up, self._linear(name, {"down_proj": hidden}, inner, bias))
+
     def _norm(self, name: str, size: int) -> Norm:
-        return Norm(self._stack({f"{name}.weight": size}), self._config.norm_eps)
+        return Norm(self._storage.stack({f"{name}.weight": size}), self._config.norm_eps)
 
-    def _linear(self, prefix: str, outputs: dict[str, int], inputs: int, bias: bool) -> Linear:
-        weights = {f"{prefix}.{name}.weight": size for name, size in outputs.items()}
-        biases = {f"{prefix}.{name}.bias": size for name, size in outputs.items()}
-        return Linear(self._stack(weights, inputs), self._stack(biases) if bias else None)
-
-    def _stack(self, rows: dict[str, int], *row_shape: int) -> Tensor:
-        """One tensor that holds the named ones end to end, so that one product serves them all."""
-        sizes = list(rows.values())
-        stack = torch.empty(sum(sizes), *row_shape, device=self._device, dtype=self._dtype)
-        self.parts.update(zip(rows, stack.split_with_sizes(sizes), strict=True))
-        return stack
+    def _linear(self, prefix: str, outputs: Rows, inputs: int, bias: bool) -> Projection:
+        modules = {f"{prefix}.{name}": size for name, size in outputs.items()}
+        return self._storage.linear(modules, inputs, bias=bias)
 
 
 def random_weights(
     config: DecoderConfig, device: torch.device, dtype: torch.dtype, generator: torch.Generator
 ) -> Weights:
     """Weights that keep activations near 1. They are drawn where `generator` lives."""
-    layout = Layout(config, device, dtype)
-    for name, part in layout.parts.items():
+    storage = Storage(device, dtype)
+    weights = Layout(config, storage).weights
+    for name, part in storage.parts.items():
         if name.endswith("norm.weight"):
             part.fill_(1)
             continue
         noise = torch.empty(part.shape, device=generator.device, dtype=torch.float32)
-        part.copy_(noise.normal_(std=part.shape[-1] ** -0.5, generator=generator))
-    return layout.weights
+        storage.fill(name, noise.normal_(std=part.shape[-1] ** -0.5, generator=generator))
+    return weights
 
 
 def read_weights(
@@ -93,16 +87,15 @@ def read_weights(
         if config.tied_embeddings and HEAD in stored:
             stored.setdefault(EMBEDDING, stored[HEAD])  # a writer may keep either name
             config = _untie_if_head_differs(config, stored, folder)
-        _check(Layout(config, torch.device("meta"), dtype).parts, stored, folder)
-        layout = Layout(config, device, dtype)
-        for name, part in layout.parts.items():
-            part.copy_(stored[name].read())
-    return layout.weights
+        _check(config, Storage(torch.device("meta"), dtype), stored, folder)
+        storage = Storage(device, dtype)
+        weights = Layout(config, storage).weights
+        for name in storage.parts:
+            storage.read(name, stored)
+    return weights
 
 
-def _untie_if_head_differs(
-    config: DecoderConfig, stored: Mapping[str, StoredTensor], folder: Path
-) -> DecoderConfig:
+def _untie_if_head_differs(config: DecoderConfig, stored: Stored, folder: Path) -> DecoderConfig:
     """Fine-tuning can untie the head and leave the config as it was; the weights know better."""
     if stored[HEAD].equals(stored[EMBEDDING]):
         return config
@@ -117,30 +110,14 @@ def warn_of_untied(folder: Path, head: str, embedding: str) -> None:
     )
 
 
-def _check(parts: Mapping[str, Tensor], stored: Mapping[str, StoredTensor], folder: Path) -> None:
-    for name, part in parts.items():
-        if name not in stored:
-            raise CheckpointError(f"the weight {name} is missing from {folder}")
-        tensor = stored[name]
-        if tensor.format not in FLOAT_FORMATS:
-            raise not_float(tensor)
-        if tensor.shape != list(part.shape):
-            raise CheckpointError(
-                f"{tensor.path}: the weight {name} has shape {tensor.shape}, "
-                f"but config.json implies {list(part.shape)}"
-            )
+def _check(config: DecoderConfig, storage: Storage, stored: Stored, folder: Path) -> None:
+    Layout(config, storage)
+    used = {each for name in storage.parts for each in storage.check(name, stored, folder)}
     # Later layers and extra heads may go unused, but a bias or a norm inside a layer may not.
-    used_layers = {_layer_of(name) for name in parts} - {None}
-    for name in sorted(stored.keys() - parts.keys()):
+    used_layers = {_layer_of(name) for name in used} - {None}
+    for name in sorted(stored.keys() - used):
         if _layer_of(name) in used_layers and not name.endswith("rotary_emb.inv_freq"):
             raise CheckpointError(f"{folder} has the weight {name}, which config.json does not use")
-
-
-def not_float(tensor: StoredTensor) -> CheckpointError:
-    return CheckpointError(
-        f"{tensor.path}: the weight {tensor.name} is {tensor.format}, "
-        "but only float weights are supported"
-    )
 
 
 def _layer_of(name: str) -> str | None:

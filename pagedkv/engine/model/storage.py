@@ -1,0 +1,79 @@
+"""Allocate weights, and fill them by the names that they have in a checkpoint."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from pagedkv.engine.layers import FeedForward, GatedMLP, Linear, Projection
+from pagedkv.engine.model.stored import StoredTensor
+from pagedkv.errors import CheckpointError
+
+FLOAT_FORMATS = ("F16", "BF16", "F32", "F64")
+
+Rows = Mapping[str, int]  # the names of some tensors or modules, and the rows of each
+Stored = Mapping[str, StoredTensor]
+
+
+class Storage:
+    """Keeps weights in the model's dtype. Another format is a subclass.
+
+    `parts` has a view of the empty weights for each tensor name in a checkpoint.
+    """
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device, self.dtype = device, dtype
+        self.parts: dict[str, Tensor] = {}
+
+    def stack(self, rows: Rows, *row_shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        """One tensor that holds the named ones end to end, so that one product serves them all."""
+        sizes = list(rows.values())
+        stack = torch.empty(sum(sizes), *row_shape, device=self.device, dtype=dtype or self.dtype)
+        self.parts.update(zip(rows, stack.split_with_sizes(sizes), strict=True))
+        return stack
+
+    def linear(self, modules: Rows, inputs: int, *, bias: bool = False) -> Projection:
+        weight = self.stack(named(modules, "weight"), inputs)
+        return Linear(weight, self.stack(named(modules, "bias")) if bias else None)
+
+    def mlp(self, gate_up: Projection, down: Projection) -> FeedForward:
+        return GatedMLP(gate_up, down)
+
+    def check(self, name: str, stored: Stored, folder: Path) -> list[str]:
+        """Refuse a part that `read` could not read. Return the tensors that it accounts for."""
+        tensor = find(name, stored, folder)
+        if tensor.format not in FLOAT_FORMATS:
+            raise not_float(tensor)
+        self.check_shape(tensor, name)
+        return [name]
+
+    def check_shape(self, tensor: StoredTensor, name: str) -> None:
+        if tensor.shape != list(self.parts[name].shape):
+            raise CheckpointError(
+                f"{tensor.path}: the weight {name} has shape {tensor.shape}, "
+                f"but config.json implies {list(self.parts[name].shape)}"
+            )
+
+    def read(self, name: str, stored: Stored) -> None:
+        self.fill(name, stored[name].read())
+
+    def fill(self, name: str, values: Tensor) -> None:
+        self.parts[name].copy_(values)
+
+
+def named(modules: Rows, parameter: str) -> Rows:
+    return {f"{module}.{parameter}": size for module, size in modules.items()}
+
+
+def find(name: str, stored: Stored, folder: Path) -> StoredTensor:
+    if name not in stored:
+        raise CheckpointError(f"the weight {name} is missing from {folder}")
+    return stored[name]
+
+
+def not_float(tensor: StoredTensor) -> CheckpointError:
+    return CheckpointError(
+        f"{tensor.path}: the weight {tensor.name} is {tensor.format}, "
+        "but only float weights are supported"
+    )
