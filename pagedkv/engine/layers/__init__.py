@@ -10,12 +10,13 @@ from pagedkv.engine.layers.ops import (
     rope_and_write_kv,
 )
 from pagedkv.engine.layers.protocols import FeedForward, Projection
-from pagedkv.engine.layers.values import Norm, Rope
+from pagedkv.engine.layers.values import Matrix, Norm, Rope
 
 __all__ = [
     "FeedForward",
     "GatedMLP",
     "Linear",
+    "Matrix",
     "Norm",
     "Projection",
     "Rope",

@@ -55,7 +55,7 @@ def matvec(
     num_rows, num_columns = projection.weight.shape
     out = x.new_empty(1, num_rows // 2 if gated else num_rows)
     block_k = min(triton.next_power_of_2(num_columns), MATVEC_MAX_COLUMNS)
-    _launch(
+    launch(
         matvec_kernel,
         (triton.cdiv(num_rows, MATVEC_ROWS),),
         out.device,
@@ -68,7 +68,7 @@ def matvec(
         GATED=gated,
         BLOCK_N=MATVEC_ROWS,
         BLOCK_K=block_k,
-        num_warps=_num_warps(block_k),
+        num_warps=num_warps(block_k),
     )
     return out
 
@@ -80,7 +80,7 @@ def matmul(x: Tensor, projection: Dense, *, may_split: bool = False) -> Tensor:
     tile = tiles.choose_tile(num_tokens, projection.weight, card, may_split=may_split)
     dtype = torch.float32 if tile.num_parts > 1 else x.dtype
     out = x.new_empty(tile.num_parts, num_tokens, num_rows, dtype=dtype)
-    _launch(
+    launch(
         matmul_kernel,
         tile.grid(num_tokens, num_rows),
         out.device,
@@ -101,7 +101,7 @@ def gated_matmul(x: Tensor, projection: Dense) -> Tensor:
     card = runtime.hardware(x.device)
     tile = tiles.choose_tile(num_tokens, projection.weight, card, may_split=False)
     out = x.new_empty(num_tokens, num_rows // 2)
-    _launch(
+    launch(
         gated_matmul_kernel,
         tile.grid(num_tokens, num_rows),
         out.device,
@@ -121,7 +121,7 @@ def add_rms_norm(update: Tensor, residual: Tensor, norm: Norm) -> tuple[Tensor, 
     out, total = torch.empty_like(residual), torch.empty_like(residual)
     block = triton.next_power_of_2(width)
     tensors = update, residual, norm.weight, out, total
-    _launch(
+    launch(
         add_rms_norm_kernel,
         (num_tokens,),
         out.device,
@@ -130,7 +130,7 @@ def add_rms_norm(update: Tensor, residual: Tensor, norm: Norm) -> tuple[Tensor, 
         NUM_PARTS=len(update),
         WIDTH=width,
         BLOCK=block,
-        num_warps=_num_warps(block),
+        num_warps=num_warps(block),
     )
     return out, total
 
@@ -138,7 +138,7 @@ def add_rms_norm(update: Tensor, residual: Tensor, norm: Norm) -> tuple[Tensor, 
 def silu_multiply(gate_up: Tensor) -> Tensor:
     num_tokens, width = gate_up.shape[0], gate_up.shape[1] // 2
     out = gate_up.new_empty(num_tokens, width)
-    _launch(
+    launch(
         silu_multiply_kernel,
         (num_tokens * triton.cdiv(width, SILU_BLOCK),),
         out.device,
@@ -146,7 +146,7 @@ def silu_multiply(gate_up: Tensor) -> Tensor:
         out,
         WIDTH=width,
         BLOCK=SILU_BLOCK,
-        num_warps=_num_warps(SILU_BLOCK),
+        num_warps=num_warps(SILU_BLOCK),
     )
     return out
 
@@ -167,7 +167,7 @@ def rope_and_write_kv(
     out = q.new_empty(q.shape)
     num_blocks = sum(triton.cdiv(heads, ROPE_BLOCK_HEADS) for heads in (num_heads, num_kv_heads))
     block_half = triton.next_power_of_2(head_dim // 2)
-    _launch(
+    launch(
         rope_and_write_kv_kernel,
         (num_tokens, num_blocks),
         out.device,
@@ -187,7 +187,7 @@ def rope_and_write_kv(
         LIMIT=torch.finfo(k_cache.dtype).max if k_cache.dtype.itemsize == 1 else None,
         BLOCK_HEADS=ROPE_BLOCK_HEADS,
         BLOCK_HALF=block_half,
-        num_warps=_num_warps(ROPE_BLOCK_HEADS * block_half),
+        num_warps=num_warps(ROPE_BLOCK_HEADS * block_half),
     )
     return out
 
@@ -196,13 +196,13 @@ def _is_skinny(x: Tensor, projection: Dense) -> bool:
     return tiles.is_skinny(len(x), projection.weight, runtime.hardware(x.device))
 
 
-def _launch(
+def launch(
     kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **constants: Any
 ) -> None:
     runtime.launch(kernel, grid, device, *args, PDL=runtime.hardware(device).has_pdl, **constants)
 
 
-def _num_warps(block: int) -> int:
+def num_warps(block: int) -> int:
     return min(max(block // ELEMENTS_PER_WARP, 1), 8)
 
 

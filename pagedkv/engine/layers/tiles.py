@@ -45,41 +45,56 @@ def is_skinny(num_tokens: int, weight: Tensor, card: Hardware) -> bool:
     """Whether our kernels are faster. Other cards and float32 are not measured, so they say no."""
     if card.capability != 90 or weight.dtype.itemsize != 2 or weight.shape[1] % MIN_BLOCK_K:
         return False
-    bucket = _bucket(num_tokens)
-    if bucket <= MAX_TOKENS_FOR_ANY_WEIGHT:
-        return num_tokens > 0
-    return bucket <= MAX_TOKENS and bucket * weight.numel() <= MAX_MULTIPLICATIONS
+    return num_tokens > 0 and is_memory_bound(num_tokens, weight)
+
+
+def is_memory_bound(num_tokens: int, weight: Tensor) -> bool:
+    size = bucket(num_tokens)
+    if size <= MAX_TOKENS_FOR_ANY_WEIGHT:
+        return True
+    return size <= MAX_TOKENS and size * weight.numel() <= MAX_MULTIPLICATIONS
 
 
 def choose_tile(num_tokens: int, weight: Tensor, card: Hardware, *, may_split: bool) -> Tile:
     """Cut a product into about one program for each SM, and give each a deep pipeline."""
     num_rows, num_columns = weight.shape
-    bucket = _bucket(num_tokens)
+    max_parts = math.gcd(MAX_PARTS, num_columns // MIN_BLOCK_K) if may_split else 1
+    tile = cut(num_tokens, num_rows, card, max_parts)
+    column_bytes = 2 * (tile.block_m + tile.block_n)
+    room = shared_memory(tile, num_tokens, num_rows, card) // column_bytes
+    return pipeline(tile, num_columns // tile.num_parts, room, (256, 128))
+
+
+def cut(num_tokens: int, num_rows: int, card: Hardware, max_parts: int) -> Tile:
+    size = bucket(num_tokens)
 
     def waves(tile: Tile) -> float:
-        return math.prod(tile.grid(bucket, num_rows)) / card.num_sms
+        return math.prod(tile.grid(size, num_rows)) / card.num_sms
 
-    tile = Tile(block_m=min(bucket, 64), block_n=64)
-    if bucket > 64 and waves(tile) > 1:
+    tile = Tile(block_m=min(size, 64), block_n=64)
+    if size > 64 and waves(tile) > 1:
         tile = tile._replace(block_m=128)
-    if bucket > 64 and waves(tile) > 1:
+    if size > 64 and waves(tile) > 1:
         tile = tile._replace(block_n=128)
-    max_parts = math.gcd(MAX_PARTS, num_columns // MIN_BLOCK_K) if may_split else 1
     while waves(tile) <= 0.5 and tile.num_parts < max_parts:
         tile = tile._replace(num_parts=2 * tile.num_parts)
     while waves(tile) <= 0.5 and tile.block_m > 16:
         tile = tile._replace(block_m=tile.block_m // 2)
-    programs_per_sm = min(math.ceil(waves(tile)), 2 if tile.block_n > 64 else 3)
-    return _pipeline(tile, num_columns // tile.num_parts, card.shared_memory // programs_per_sm)
+    return tile
 
 
-def _pipeline(tile: Tile, span: int, shared_memory: int) -> Tile:
-    """The widest stages of which five fit, and as many of them as fit."""
-    room = shared_memory // (2 * (tile.block_m + tile.block_n))  # in columns
-    fitting = (size for size in (256, 128) if span % size == 0 and 5 * size <= room)
-    block_k = next(fitting, MIN_BLOCK_K)
+def shared_memory(tile: Tile, num_tokens: int, num_rows: int, card: Hardware) -> int:
+    """What each program may take, so that those of one SM fit together."""
+    waves = math.prod(tile.grid(bucket(num_tokens), num_rows)) / card.num_sms
+    return card.shared_memory // min(math.ceil(waves), 2 if tile.block_n > 64 else 3)
+
+
+def pipeline(tile: Tile, span: int, room: int, wider: tuple[int, ...]) -> Tile:
+    """The widest stages of which five fit into `room` columns, and as many of them as fit."""
+    fitting = (size for size in wider if span % size == 0 and 5 * size <= room)
+    block_k = next(fitting, tile.block_k)
     return tile._replace(block_k=block_k, num_stages=min(room // block_k, MAX_STAGES))
 
 
-def _bucket(num_tokens: int) -> int:
+def bucket(num_tokens: int) -> int:
     return max(1 << (num_tokens - 1).bit_length(), 16)

@@ -11,6 +11,7 @@ import torch
 
 from pagedkv.engine.model.checkpoint import WEIGHTS, WEIGHTS_INDEX
 from pagedkv.engine.model.rotary import Rotary, read_rotary
+from pagedkv.engine.model.schemes import Scheme, read_scheme
 from pagedkv.engine.model.settings import Settings, warn
 from pagedkv.errors import CheckpointError
 
@@ -65,9 +66,10 @@ class DecoderConfig:
     tied_embeddings: bool
     dtype: torch.dtype
     eos_token_ids: list[int]
+    scheme: Scheme | None  # of fp8 weights
 
 
-def read_config(given: Settings) -> DecoderConfig:
+def read_config(given: Settings, *, quantization: str | None = None) -> DecoderConfig:
     """Check a config.json, and refuse by name whatever the decoder would get wrong."""
     kind = _model_type(given)
     config = Settings(ARCHITECTURES[kind].defaults | given.values, given.source)
@@ -99,6 +101,7 @@ def read_config(given: Settings) -> DecoderConfig:
         tied_embeddings=config.flag("tie_word_embeddings"),
         dtype=stored_dtype(config),
         eos_token_ids=config.token_ids("eos_token_id"),
+        scheme=read_scheme(config) or (Scheme() if quantization else None),
     )
 
 
@@ -133,21 +136,27 @@ def with_text_part(config: Settings) -> tuple[Settings, Settings]:
 def refuse_quantised(config: Settings) -> None:
     for each in with_text_part(config):
         if each.get("quantization_config"):
+            method = each.section("quantization_config").get("quant_method")
             raise CheckpointError(
-                f"{each.source} has a quantization_config, but quantised weights are not supported"
+                f"{each.source} has a quantization_config (quant_method {method!r}), but quantised "
+                "weights are not supported in transformers' code. Our decoder takes fp8 ones"
             )
 
 
 def refuse_other_weights(config: Settings) -> None:
-    """Whichever code runs the model, its weights are floats in the usual files."""
+    """For transformers' code, weights are floats in the usual files."""
     refuse_quantised(config)
+    _refuse_other_files(config)
+
+
+def _refuse_other_files(config: Settings) -> None:
     if config.get("transformers_weights", WEIGHTS) not in (WEIGHTS, WEIGHTS_INDEX):
         raise config.wrong("transformers_weights", f"{WEIGHTS} or {WEIGHTS_INDEX}")
 
 
 def _refuse_unsupported(config: Settings) -> None:
     """Keys with which transformers would run another model than ours."""
-    refuse_other_weights(config)
+    _refuse_other_files(config)
     if config.get("per_layer_config"):
         raise config.wrong("per_layer_config", "empty")
     if not config.flag("is_causal", True):

@@ -20,6 +20,7 @@ from pagedkv.engine.model.config import (
 )
 from pagedkv.engine.model.decoder import Decoder
 from pagedkv.engine.model.protocols import Model
+from pagedkv.engine.model.schemes import QUANTIZATIONS
 from pagedkv.engine.model.settings import Settings, warn
 from pagedkv.engine.model.tokenizer import read_tokenizer, resolve_tokenizer
 from pagedkv.engine.model.weights import random_weights, read_weights
@@ -51,6 +52,7 @@ def load_model(
     model_impl: str = "auto",
     trust_remote_code: bool = False,
     enforce_eager: bool = False,
+    quantization: str | None = None,
 ) -> LoadedModel:
     """Load a hub name, a folder or "toy", or check a user's model object. See docs/models.md.
 
@@ -60,6 +62,13 @@ def load_model(
         raise InvalidArgumentError(f"load_format must be in {LOAD_FORMATS}, not {load_format!r}")
     if model_impl not in MODEL_IMPLS:
         raise InvalidArgumentError(f"model_impl must be in {MODEL_IMPLS}, not {model_impl!r}")
+    if quantization not in QUANTIZATIONS:
+        raise InvalidArgumentError(f"quantization must be in {QUANTIZATIONS}, not {quantization!r}")
+    is_named = isinstance(model, str | os.PathLike)
+    if quantization and not is_named:
+        raise InvalidArgumentError(
+            f"quantization is {quantization!r}, which needs a checkpoint and not a model object"
+        )
     if not isinstance(revision, str | None):
         raise InvalidArgumentError(f"revision must be text, not {revision!r}")
     asked_dtype = _parse_dtype(dtype)
@@ -71,7 +80,6 @@ def load_model(
                 f"model_impl is {model_impl!r}, which needs a checkpoint and not a model object"
             )
         return _adopt_from_transformers(model, tokenizer, device, asked_dtype, enforce_eager)
-    is_named = isinstance(model, str | os.PathLike)
     if model_impl == "transformers" and (not is_named or model == toy.NAME):
         raise InvalidArgumentError(
             "model_impl is 'transformers', which needs a checkpoint or one of its model objects"
@@ -80,18 +88,25 @@ def load_model(
         return _adopt(model, tokenizer, device, asked_dtype)
     device = resolve_device(device)
     if model == toy.NAME:
-        return _load_toy(tokenizer, device, asked_dtype)
+        return _load_toy(tokenizer, device, asked_dtype, quantization)
     checkpoint = Checkpoint(os.fspath(model), revision)
     dummy_seed = seed if load_format == "dummy" else None
     given = checkpoint.config()
     common = (checkpoint, given, tokenizer, device, asked_dtype, dummy_seed)
     if model_impl == "transformers" or (model_impl == "auto" and not has_decoder(given)):
+        if quantization:
+            raise InvalidArgumentError(
+                f"quantization is {quantization!r}, which needs our decoder, but the model "
+                f"{checkpoint.name!r} would run in transformers' code"
+            )
         return _load_with_transformers(*common, trust_remote_code, enforce_eager)
-    return _load_checkpoint(*common)
+    return _load_checkpoint(*common, quantization)
 
 
-def _load_toy(tokenizer: Any, device: torch.device, dtype: torch.dtype | None) -> LoadedModel:
-    config = read_config(toy.CONFIG)
+def _load_toy(
+    tokenizer: Any, device: torch.device, dtype: torch.dtype | None, quantization: str | None
+) -> LoadedModel:
+    config = read_config(toy.CONFIG, quantization=quantization)
     dtype = dtype or _default_dtype(config.dtype, device)
     generator = torch.Generator("cpu").manual_seed(toy.SEED)  # the same model on every device
     decoder = Decoder(config, random_weights(config, device, dtype, generator))
@@ -107,8 +122,9 @@ def _load_checkpoint(
     device: torch.device,
     dtype: torch.dtype | None,
     dummy_seed: int | None,
+    quantization: str | None,
 ) -> LoadedModel:
-    config = read_config(given)
+    config = read_config(given, quantization=quantization)
     generation_config = checkpoint.optional_settings(GENERATION_CONFIG)
     eos_token_ids = config.eos_token_ids + generation_config.token_ids("eos_token_id")
     if tokenizer is None:

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from pagedkv.engine.layers import FeedForward, GatedMLP, Linear, Projection
+from pagedkv.engine.layers import FeedForward, GatedMLP, Linear, Matrix, Projection
 from pagedkv.engine.model.stored import StoredTensor
 from pagedkv.errors import CheckpointError
 
@@ -33,27 +33,28 @@ class Storage:
         self.parts.update(zip(rows, stack.split_with_sizes(sizes), strict=True))
         return stack
 
+    def matrix(self, modules: Rows, inputs: int) -> Matrix:
+        """The weights of these modules, end to end."""
+        return Matrix(self.stack(named(modules, "weight"), inputs))
+
     def linear(self, modules: Rows, inputs: int, *, bias: bool = False) -> Projection:
-        weight = self.stack(named(modules, "weight"), inputs)
-        return Linear(weight, self.stack(named(modules, "bias")) if bias else None)
+        matrix = self.matrix(modules, inputs)
+        return self.projection(matrix, self.stack(named(modules, "bias")) if bias else None)
+
+    def projection(self, matrix: Matrix, bias: Tensor | None) -> Projection:
+        return Linear(matrix.weight, bias)
 
     def mlp(self, gate_up: Projection, down: Projection) -> FeedForward:
         return GatedMLP(gate_up, down)
 
     def check(self, name: str, stored: Stored, folder: Path) -> list[str]:
         """Refuse a part that `read` could not read. Return the tensors that it accounts for."""
-        tensor = find(name, stored, folder)
-        if tensor.format not in FLOAT_FORMATS:
-            raise not_float(tensor)
-        self.check_shape(tensor, name)
+        if name not in stored:
+            raise CheckpointError(f"the weight {name} is missing from {folder}")
+        if stored[name].format not in FLOAT_FORMATS:
+            raise not_float(stored[name])
+        check_shape(stored[name], name, self.parts[name].shape)
         return [name]
-
-    def check_shape(self, tensor: StoredTensor, name: str) -> None:
-        if tensor.shape != list(self.parts[name].shape):
-            raise CheckpointError(
-                f"{tensor.path}: the weight {name} has shape {tensor.shape}, "
-                f"but config.json implies {list(self.parts[name].shape)}"
-            )
 
     def read(self, name: str, stored: Stored) -> None:
         self.fill(name, stored[name].read())
@@ -66,10 +67,12 @@ def named(modules: Rows, parameter: str) -> Rows:
     return {f"{module}.{parameter}": size for module, size in modules.items()}
 
 
-def find(name: str, stored: Stored, folder: Path) -> StoredTensor:
-    if name not in stored:
-        raise CheckpointError(f"the weight {name} is missing from {folder}")
-    return stored[name]
+def check_shape(tensor: StoredTensor, name: str, shape: tuple[int, ...]) -> None:
+    if tensor.shape != list(shape):
+        raise CheckpointError(
+            f"{tensor.path}: the weight {name} has shape {tensor.shape}, "
+            f"but config.json implies {list(shape)}"
+        )
 
 
 def not_float(tensor: StoredTensor) -> CheckpointError:

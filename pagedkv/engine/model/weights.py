@@ -67,7 +67,7 @@ def random_weights(
     config: DecoderConfig, device: torch.device, dtype: torch.dtype, generator: torch.Generator
 ) -> Weights:
     """Weights that keep activations near 1. They are drawn where `generator` lives."""
-    storage = Storage(device, dtype)
+    storage = _storage(config, device, dtype, None)
     weights = Layout(config, storage).weights
     for name, part in storage.parts.items():
         if name.endswith("norm.weight"):
@@ -87,17 +87,28 @@ def read_weights(
         if config.tied_embeddings and HEAD in stored:
             stored.setdefault(EMBEDDING, stored[HEAD])  # a writer may keep either name
             config = _untie_if_head_differs(config, stored, folder)
-        _check(config, Storage(torch.device("meta"), dtype), stored, folder)
-        storage = Storage(device, dtype)
+        _check(config, _storage(config, torch.device("meta"), dtype, stored), stored, folder)
+        storage = _storage(config, device, dtype, stored)
         weights = Layout(config, storage).weights
         for name in storage.parts:
             storage.read(name, stored)
     return weights
 
 
+def _storage(
+    config: DecoderConfig, device: torch.device, dtype: torch.dtype, stored: Stored | None
+) -> Storage:
+    if config.scheme is None:
+        return Storage(device, dtype)
+    from pagedkv.engine.model.fp8_storage import Fp8Storage
+
+    return Fp8Storage(device, dtype, config.scheme, stored)
+
+
 def _untie_if_head_differs(config: DecoderConfig, stored: Stored, folder: Path) -> DecoderConfig:
     """Fine-tuning can untie the head and leave the config as it was; the weights know better."""
-    if stored[HEAD].equals(stored[EMBEDDING]):
+    head, embedding = stored[HEAD], stored[EMBEDDING]
+    if head is embedding or (head.format in FLOAT_FORMATS and head.equals(embedding)):
         return config
     warn_of_untied(folder, HEAD, EMBEDDING)
     return dataclasses.replace(config, tied_embeddings=False)

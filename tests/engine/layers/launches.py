@@ -2,7 +2,8 @@
 
 import torch
 
-from pagedkv.engine.layers import Linear, Norm, Rope, fused
+from pagedkv.engine.layers import Linear, Matrix, Norm, Rope, fused
+from pagedkv.engine.quantization.linear import Fp8Linear, Fp8MLP
 from pagedkv.gpu import runtime
 
 
@@ -32,3 +33,16 @@ def everything():
     rope(torch.bfloat16)
     if runtime.hardware(torch.device("cpu")).capability >= 89:
         rope(torch.float8_e4m3fn, 0.5, torch.ones(()))
+
+
+def fp8_matrix(rows, columns, *, blocks):
+    scales = empty(*((rows // 128, columns // 128) if blocks else (rows, 1)), dtype=torch.float32)
+    return Matrix(empty(rows, columns, dtype=torch.float8_e4m3fn), scales, rounds_inputs=True)
+
+
+def fp8():
+    for num_tokens, blocks in (1, False), (1, True), (16, False), (200, True):
+        gate_up = Fp8Linear(fp8_matrix(6144, 1024, blocks=blocks))
+        down = Fp8Linear(fp8_matrix(1024, 3072, blocks=blocks), empty(1024))
+        hidden = empty(num_tokens, 1024)
+        Fp8MLP(gate_up, down)(hidden[None], hidden, Norm(empty(1024), 1e-6))

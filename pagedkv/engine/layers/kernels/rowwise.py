@@ -12,8 +12,36 @@ def silu(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def add_rms_norm_kernel(
+def add_and_normalise(
     update_ptr: tl.tensor,  # [NUM_PARTS, tokens, WIDTH]
+    residual_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    sum_ptr: tl.tensor,
+    eps: float,
+    NUM_PARTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> tl.tensor:
+    """Store the sum of this program's token, and return it normalised."""
+    columns = tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    weight = tl.load(weight_ptr + columns, inside)
+
+    wait_for_predecessor(PDL)
+    total = tl.load(residual_ptr + offsets, inside, other=0.0).to(tl.float32)
+    for part in tl.static_range(NUM_PARTS):
+        part_ptr = update_ptr + part * tl.num_programs(0).to(tl.int64) * WIDTH
+        total += tl.load(part_ptr + offsets, inside, other=0.0).to(tl.float32)
+    tl.store(sum_ptr + offsets, total, inside)
+    inverse_rms = tl.rsqrt(tl.sum(total * total) / WIDTH + eps)
+    return total * inverse_rms * weight.to(tl.float32)
+
+
+@triton.jit
+def add_rms_norm_kernel(
+    update_ptr: tl.tensor,
     residual_ptr: tl.tensor,
     weight_ptr: tl.tensor,
     out_ptr: tl.tensor,
@@ -26,19 +54,11 @@ def add_rms_norm_kernel(
 ) -> None:
     """One program for each token."""
     release_successor(PDL)
+    normed = add_and_normalise(
+        update_ptr, residual_ptr, weight_ptr, sum_ptr, eps, NUM_PARTS, WIDTH, BLOCK, PDL
+    )
     columns = tl.arange(0, BLOCK)
-    inside = columns < WIDTH
-    offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
-    weight = tl.load(weight_ptr + columns, inside)
-
-    wait_for_predecessor(PDL)
-    total = tl.load(residual_ptr + offsets, inside, other=0.0).to(tl.float32)
-    for part in tl.static_range(NUM_PARTS):
-        part_ptr = update_ptr + part * tl.num_programs(0) * WIDTH
-        total += tl.load(part_ptr + offsets, inside, other=0.0).to(tl.float32)
-    tl.store(sum_ptr + offsets, total, inside)
-    inverse_rms = tl.rsqrt(tl.sum(total * total) / WIDTH + eps)
-    tl.store(out_ptr + offsets, total * inverse_rms * weight.to(tl.float32), inside)
+    tl.store(out_ptr + (tl.program_id(0).to(tl.int64) * WIDTH + columns), normed, columns < WIDTH)
 
 
 @triton.jit

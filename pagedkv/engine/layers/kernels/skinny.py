@@ -29,6 +29,20 @@ def weight_rows(
 
 
 @triton.jit
+def gate_pairs(out: tl.tensor) -> tl.tensor:
+    """The activations of a vector whose rows came in runs of 1."""
+    gate, up = tl.split(out.reshape(out.shape[0] // 2, 2))
+    return silu(gate) * up
+
+
+@triton.jit
+def gate_runs(out: tl.tensor) -> tl.tensor:
+    """The activations of a tile [rows, tokens] whose rows came in runs of 8."""
+    gate, up = tl.split(out.reshape(out.shape[0] // 16, 2, 8, out.shape[1]).permute(0, 2, 3, 1))
+    return (silu(gate) * up).reshape(out.shape[0] // 2, out.shape[1])
+
+
+@triton.jit
 def matvec_kernel(
     x_ptr: tl.tensor,
     weight_ptr: tl.tensor,
@@ -76,8 +90,7 @@ def matvec_kernel(
     if bias_ptr is not None:
         out += tl.load(bias_ptr + rows).to(tl.float32)
     if GATED:
-        gate, up = tl.split(out.reshape(BLOCK_N // 2, 2))
-        out = silu(gate) * up
+        out = gate_pairs(out)
     outputs = block * out.shape[0] + tl.arange(0, out.shape[0])
     tl.store(out_ptr + outputs, out, outputs < N)
 
@@ -173,6 +186,4 @@ def gated_matmul_kernel(
 
     if bias_ptr is not None:
         out += tl.load(bias_ptr + rows).to(tl.float32)[:, None]
-    gate, up = tl.split(out.reshape(BLOCK_N // 16, 2, 8, BLOCK_M).permute(0, 2, 3, 1))
-    activations = (silu(gate) * up).reshape(BLOCK_N // 2, BLOCK_M)
-    store_transposed(out_ptr, activations, first_token, num_tokens, N)
+    store_transposed(out_ptr, gate_runs(out), first_token, num_tokens, N)

@@ -1,0 +1,1 @@
+"""fp8 weights: their scales in plain torch, and their products in Triton."""
