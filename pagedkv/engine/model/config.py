@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from pagedkv.engine.model.checkpoint import WEIGHTS, WEIGHTS_INDEX
+from pagedkv.engine.model.expert_config import ExpertConfig, read_experts
 from pagedkv.engine.model.rotary import Rotary, read_rotary
 from pagedkv.engine.model.schemes import Scheme, read_scheme
 from pagedkv.engine.model.settings import Settings, warn
@@ -42,7 +43,29 @@ ARCHITECTURES = {
     ),
     "qwen2": Architecture("Qwen2ForCausalLM", _QWEN_DEFAULTS),
     "qwen3": Architecture("Qwen3ForCausalLM", _QWEN_DEFAULTS | {"head_dim": 128}),
+    "qwen2_moe": Architecture(
+        "Qwen2MoeForCausalLM",
+        _QWEN_DEFAULTS
+        | {
+            "num_key_value_heads": 16,
+            "num_experts": 60,
+            "num_experts_per_tok": 4,
+            "moe_intermediate_size": 1408,
+            "shared_expert_intermediate_size": 5632,
+        },
+    ),
+    "qwen3_moe": Architecture(
+        "Qwen3MoeForCausalLM",
+        _QWEN_DEFAULTS
+        | {
+            "num_key_value_heads": 4,
+            "num_experts": 128,
+            "num_experts_per_tok": 8,
+            "moe_intermediate_size": 768,
+        },
+    ),
 }
+MIXTURES = ("qwen2_moe", "qwen3_moe")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -66,6 +89,7 @@ class DecoderConfig:
     tied_embeddings: bool
     dtype: torch.dtype
     eos_token_ids: list[int]
+    experts: ExpertConfig | None
     scheme: Scheme | None  # of fp8 weights
 
 
@@ -82,7 +106,11 @@ def read_config(given: Settings, *, quantization: str | None = None) -> DecoderC
     if head_dim % 2:
         raise CheckpointError(f"{config.source}: head_dim must be even, but is {head_dim}")
     num_layers = config.count("num_hidden_layers")
-    attention_bias = kind in ("llama", "qwen3") and config.flag("attention_bias")
+    attention_bias = kind in ("llama", "qwen3", "qwen3_moe") and config.flag("attention_bias")
+    qkv_bias = config.flag("qkv_bias", True) if kind == "qwen2_moe" else kind == "qwen2"
+    experts = None
+    if kind in MIXTURES:
+        experts = read_experts(config, num_layers, has_shared=kind == "qwen2_moe")
     return DecoderConfig(
         vocab_size=config.count("vocab_size"),
         hidden_size=hidden_size,
@@ -94,13 +122,14 @@ def read_config(given: Settings, *, quantization: str | None = None) -> DecoderC
         norm_eps=config.number("rms_norm_eps", 1e-6),
         rotary=read_rotary(config, head_dim),
         windows=_windows(kind, config, num_layers),
-        qk_norm=kind == "qwen3",
-        qkv_bias=attention_bias or kind == "qwen2",
+        qk_norm=kind in ("qwen3", "qwen3_moe"),
+        qkv_bias=attention_bias or qkv_bias,
         output_bias=attention_bias,
         mlp_bias=kind == "llama" and config.flag("mlp_bias"),
         tied_embeddings=config.flag("tie_word_embeddings"),
         dtype=stored_dtype(config),
         eos_token_ids=config.token_ids("eos_token_id"),
+        experts=experts,
         scheme=read_scheme(config) or (Scheme() if quantization else None),
     )
 
@@ -119,6 +148,11 @@ def has_decoder(config: Settings) -> bool:
     # The first Llama checkpoints spell their class LLaMAForCausalLM.
     names = [name.lower() for name in class_names(config)]
     return ours is not None and (not names or ours.class_name.lower() in names)
+
+
+def is_plain_mixture(config: Settings) -> bool:
+    """Whether it is one of our mixtures of experts, in a form that transformers' code takes too."""
+    return config.get("model_type") in MIXTURES and not config.get("quantization_config")
 
 
 def class_names(config: Settings) -> list[str]:
@@ -182,6 +216,11 @@ def _windows(kind: str, config: Settings, num_layers: int) -> tuple[int | None, 
         return (None,) * num_layers
     window = config.count("sliding_window")
     layer_types = config.get("layer_types")
+    if kind == "qwen3_moe":
+        return (window,) * num_layers
+    if kind == "qwen2_moe" and layer_types is None:
+        sliding = range(0, config.count("max_window_layers", 28, least=0), 2)
+        return tuple(window if layer in sliding else None for layer in range(num_layers))
     if layer_types is None:
         first = 0 if kind == "mistral" else config.count("max_window_layers", 28, least=0)
         return tuple(window if layer >= first else None for layer in range(num_layers))

@@ -14,6 +14,7 @@ from pagedkv.engine.model.config import (
     DTYPE_NAMES,
     DTYPES,
     has_decoder,
+    is_plain_mixture,
     read_config,
     stored_dtype,
     with_text_part,
@@ -25,7 +26,7 @@ from pagedkv.engine.model.settings import Settings, warn
 from pagedkv.engine.model.tokenizer import read_tokenizer, resolve_tokenizer
 from pagedkv.engine.model.weights import random_weights, read_weights
 from pagedkv.engine.options import LOAD_FORMATS, MODEL_IMPLS, resolve_device
-from pagedkv.errors import InvalidArgumentError, PagedKVError
+from pagedkv.errors import CheckpointError, InvalidArgumentError, PagedKVError
 
 MODEL_SIZES = ("num_layers", "num_heads", "num_kv_heads", "head_dim", "vocab_size", "max_model_len")
 
@@ -93,14 +94,27 @@ def load_model(
     dummy_seed = seed if load_format == "dummy" else None
     given = checkpoint.config()
     common = (checkpoint, given, tokenizer, device, asked_dtype, dummy_seed)
-    if model_impl == "transformers" or (model_impl == "auto" and not has_decoder(given)):
-        if quantization:
-            raise InvalidArgumentError(
-                f"quantization is {quantization!r}, which needs our decoder, but the model "
-                f"{checkpoint.name!r} would run in transformers' code"
-            )
-        return _load_with_transformers(*common, trust_remote_code, enforce_eager)
-    return _load_checkpoint(*common, quantization)
+    # For a mixture of experts, "auto" takes whichever code runs it, and trusted code comes first.
+    is_open = model_impl == "auto" and not quantization and is_plain_mixture(given)
+    has_own_code = is_open and trust_remote_code and given.get("auto_map")
+    is_ours = has_decoder(given) if model_impl == "auto" else model_impl != "transformers"
+    lack = None
+    if is_ours and not has_own_code:
+        try:
+            return _load_checkpoint(*common, quantization)
+        except CheckpointError as error:
+            if not is_open:
+                raise
+            lack = str(error)
+    if quantization:
+        raise InvalidArgumentError(
+            f"quantization is {quantization!r}, which needs our decoder, but the model "
+            f"{checkpoint.name!r} would run in transformers' code"
+        )
+    loaded = _load_with_transformers(*common, trust_remote_code, enforce_eager)
+    if lack is not None:
+        warn(f"the model runs in transformers' code, since our decoder refuses it: {lack}")
+    return loaded
 
 
 def _load_toy(

@@ -47,7 +47,33 @@ class Layout:
             k_norm=self._norm(f"{attention}.k_norm", head_dim) if config.qk_norm else None,
             output=self._linear(attention, {"o_proj": hidden}, q_size, config.output_bias),
             mlp_norm=self._norm(f"{name}.post_attention_layernorm", hidden),
-            mlp=self._mlp(f"{name}.mlp", config.intermediate_size),
+            mlp=self._feed_forward(f"{name}.mlp", index),
+        )
+
+    def _feed_forward(self, name: str, index: int) -> FeedForward:
+        sizes, hidden, storage = self._config.experts, self._config.hidden_size, self._storage
+        if sizes is None or index not in sizes.layers:
+            return self._mlp(name, self._config.intermediate_size)
+        from pagedkv.engine.experts import Experts, Mixture, Routing, WithSharedExpert
+
+        each = [f"{name}.experts.{expert}" for expert in range(sizes.num_experts)]
+        gate_up = [f"{expert}.{part}" for expert in each for part in ("gate_proj", "up_proj")]
+        routed = Mixture(
+            storage.linear({f"{name}.gate": sizes.num_experts}, hidden),
+            Routing(sizes.num_choices, sizes.normalises),
+            Experts(
+                sizes.num_experts,
+                storage.matrix(dict.fromkeys(gate_up, sizes.inner_size), hidden),
+                storage.matrix(
+                    {f"{expert}.down_proj": hidden for expert in each}, sizes.inner_size
+                ),
+            ),
+        )
+        if sizes.shared_inner_size is None:
+            return routed
+        shared = self._mlp(f"{name}.shared_expert", sizes.shared_inner_size)
+        return WithSharedExpert(
+            routed, shared, storage.linear({f"{name}.shared_expert_gate": 1}, hidden)
         )
 
     def _mlp(self, name: str, inner: int) -> FeedForward:

@@ -2,6 +2,8 @@
 
 import torch
 
+from pagedkv.engine.experts import Experts, Routing
+from pagedkv.engine.experts import fused as experts
 from pagedkv.engine.layers import Linear, Matrix, Norm, Rope, fused
 from pagedkv.engine.quantization.linear import Fp8Linear, Fp8MLP
 from pagedkv.gpu import runtime
@@ -46,3 +48,15 @@ def fp8():
         down = Fp8Linear(fp8_matrix(1024, 3072, blocks=blocks), empty(1024))
         hidden = empty(num_tokens, 1024)
         Fp8MLP(gate_up, down)(hidden[None], hidden, Norm(empty(1024), 1e-6))
+
+
+def mixture():
+    plain = Experts(60, Matrix(empty(60 * 512, 1024)), Matrix(empty(60 * 1024, 256)))
+    cases = [(plain, 1), (plain, 2048)]
+    if runtime.hardware(torch.device("cpu")).capability >= 89:
+        matrices = (fp8_matrix(*each.weight.shape, blocks=True) for each in plain[1:])
+        cases.append((Experts(60, *matrices), 16))
+    for weights, num_tokens in cases:
+        slots = empty(num_tokens, dtype=torch.int64)
+        choices = experts.choose(empty(1, num_tokens, 60), Routing(6, True), slots)
+        experts.expert_parts(empty(num_tokens, 1024), choices, weights)

@@ -14,6 +14,8 @@ from pagedkv.engine.model.config import ARCHITECTURES
 from tests.engine.model.dense import TOKENS, dense_logits
 
 SLIDING = {"use_sliding_window": True, "sliding_window": 4}
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 20}
+SHARED = {"shared_expert_intermediate_size": 28}
 LLAMA3 = {
     "rope_type": "llama3",
     "factor": 8.0,
@@ -51,6 +53,11 @@ def assert_matches(folder, reference, device, positions=None, tolerance=1e-4):
         ("qwen3", {"head_dim": 16, "tie_word_embeddings": True}),
         ("qwen3", SLIDING | {"layer_types": ["sliding_attention", "full_attention"]}),
         ("qwen3", {"attention_bias": True, "head_dim": 16, "num_key_value_heads": 1}),
+        ("qwen3_moe", EXPERTS | {"norm_topk_prob": True, "head_dim": 16}),
+        ("qwen3_moe", EXPERTS | SLIDING | {"mlp_only_layers": [1], "attention_bias": True}),
+        ("qwen3_moe", {"num_experts": 0}),
+        ("qwen2_moe", EXPERTS | SHARED | SLIDING),
+        ("qwen2_moe", EXPERTS | SHARED | {"decoder_sparse_step": 2, "qkv_bias": False}),
     ],
 )
 def test_logits_match(save_checkpoint, tmp_path, device, kind, settings):

@@ -99,8 +99,12 @@ def rows_times_tokens(
     row_scales = rows // SCALE_ROWS * SCALE_BLOCKS
 
     WIDENS: tl.constexpr = weight_ptr.dtype != x_ptr.dtype
-    # With 16 tokens on the left, fp8 weights reach the registers in wide loads and not in pairs.
-    FLIPS: tl.constexpr = WIDENS and tokens.shape[0] == 16
+    # The weights are on the left, where tensor cores want 64 rows, but for two cases. Beside 16
+    # tokens, weights that are widened reach the registers in wide loads only from the right. And a
+    # thread has few rows of the left side, so 128 tokens there need few registers for their scales.
+    FLIPS: tl.constexpr = (
+        tokens.shape[0] == 16 if WIDENS else tokens.shape[0] == 128 and SCALE_BLOCKS == 1
+    )
     out = tl.zeros((rows.shape[0], tokens.shape[0]), tl.float32)
     if FLIPS:
         out = out.T
@@ -114,10 +118,8 @@ def rows_times_tokens(
             x = tl.load(x_ptrs + start, inside[:, None] & is_token[None, :], other=0.0)
         if FLIPS:
             left, right = x.T, widen(weights.T, x.dtype)
-        elif WIDENS:
-            left, right = widen(weights, x.dtype), x
         else:
-            left, right = weights, x
+            left, right = widen(weights, x.dtype), x
         if SCALE_BLOCKS > 1:
             scales = tl.load(scale_ptr + row_scales + (first_column + start) // SCALE_BLOCK)
             out += tl.dot(left, right) * scales.expand_dims(0 if FLIPS else 1)
@@ -136,7 +138,8 @@ def rows_times_tokens(
 @triton.jit
 def widen(weights: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Exact. Straight from fp8 to bfloat16 would take a slow instruction for each value."""
-    weights = weights.to(tl.float16)
-    if dtype != tl.float16:
-        weights = weights.to(tl.float32).to(dtype)
+    if weights.dtype != dtype:
+        weights = weights.to(tl.float16)
+        if dtype != tl.float16:
+            weights = weights.to(tl.float32).to(dtype)
     return weights
