@@ -83,12 +83,14 @@ class PagedAttend:
                 options[name] = self._checked_per_head(name, per_head)
 
         source, caches = policy.sources[layer], self._blocks.layers[layout.owner(layer)]
+        scales = self._cache_scales(layout.owner(layer))
+        options |= scales
         keys = self._keys_of(source)
         decodes = self.is_decode or self._decodes_apart
         # First, so that the write and the attention are adjacent kernels.
         planned = self._plan(layer, keys, window) if decodes else None
         if k is not None:
-            q = self._write(q, k, v, caches, self._batches[source.group].slots, rope)
+            q = self._write(q, k, v, caches, self._batches[source.group].slots, rope, scales)
 
         paged = (*caches, keys.block_tables)
         if planned is None:
@@ -114,6 +116,13 @@ class PagedAttend:
         if not isinstance(values, Tensor) or values.ndim != 1:
             raise InvalidArgumentError(f"{name} must be a tensor [num_heads]")
         return values
+
+    def _cache_scales(self, layer: int) -> dict[str, Any]:
+        layout = self._policy.layout
+        if layout.kv_dtype.itemsize > 1:
+            return {}
+        spec = layout.attention[layer]
+        return {"k_scale": spec.k_scale, "v_scale": spec.k_scale if spec.latent else spec.v_scale}
 
     def _keys_of(self, source: Source) -> Keys:
         if source not in self._keys:
@@ -155,13 +164,14 @@ class PagedAttend:
         caches: tuple[Tensor, Tensor],
         slots: Tensor,
         rope: Rope | None,
+        scales: dict[str, Any],
     ) -> Tensor:
         if v is None:  # a latent
             v = k[..., : caches[1].shape[-1]]
         if rope is not None:
-            return rope_and_write_kv(q, k, v, *caches, slots, rope)
+            return rope_and_write_kv(q, k, v, *caches, slots, rope, **scales)
         writer = "triton" if self._policy.backend == "triton" else "torch"
-        write_kv(k, v, *caches, slots, backend=writer)
+        write_kv(k, v, *caches, slots, backend=writer, **scales)
         return q
 
     def _decode(

@@ -22,6 +22,7 @@ class LayerWeights(NamedTuple):
     output: Projection
     mlp_norm: Norm
     mlp: FeedForward
+    kv_scales: tuple[float, float] | None = None  # for an fp8 cache
 
 
 class Weights(NamedTuple):
@@ -45,9 +46,11 @@ class Decoder:
         self.max_model_len = config.rotary.num_positions
         self.weights = weights
         self.generation_config = generation_config
+        sizes = config.num_heads, config.num_kv_heads, config.head_dim
+        scales = (layer.kv_scales or (None, None) for layer in weights.layers)
         self.layer_specs = [
-            KVSpec(config.num_heads, config.num_kv_heads, config.head_dim, window=window)
-            for window in config.windows
+            KVSpec(*sizes, window=window, k_scale=k_scale, v_scale=v_scale)
+            for window, (k_scale, v_scale) in zip(config.windows, scales, strict=True)
         ]
         frequencies = config.rotary.frequencies.to(weights.embedding.device)
         self._rotary = config.rotary._replace(frequencies=frequencies)

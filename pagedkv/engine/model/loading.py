@@ -41,6 +41,17 @@ class LoadedModel(NamedTuple):
     dtype: torch.dtype
 
 
+class _Source(NamedTuple):
+    """A checkpoint and its config, and how the user wants it loaded."""
+
+    checkpoint: Checkpoint
+    given: Settings
+    tokenizer: Any
+    device: torch.device
+    dtype: torch.dtype | None
+    dummy_seed: int | None
+
+
 def load_model(
     model: "str | os.PathLike[str] | Model",
     *,
@@ -54,10 +65,12 @@ def load_model(
     trust_remote_code: bool = False,
     enforce_eager: bool = False,
     quantization: str | None = None,
+    calculate_kv_scales: bool = False,
 ) -> LoadedModel:
     """Load a hub name, a folder or "toy", or check a user's model object. See docs/models.md.
 
     With `load_format="dummy"` only the config is needed, and the weights are drawn from `seed`.
+    docs/quantization.md describes the last two options.
     """
     if load_format not in LOAD_FORMATS:
         raise InvalidArgumentError(f"load_format must be in {LOAD_FORMATS}, not {load_format!r}")
@@ -80,28 +93,50 @@ def load_model(
             raise InvalidArgumentError(
                 f"model_impl is {model_impl!r}, which needs a checkpoint and not a model object"
             )
-        return _adopt_from_transformers(model, tokenizer, device, asked_dtype, enforce_eager)
-    if model_impl == "transformers" and (not is_named or model == toy.NAME):
+        loaded = _adopt_from_transformers(model, tokenizer, device, asked_dtype, enforce_eager)
+    elif model_impl == "transformers" and (not is_named or model == toy.NAME):
         raise InvalidArgumentError(
             "model_impl is 'transformers', which needs a checkpoint or one of its model objects"
         )
-    if not isinstance(model, str | os.PathLike):
-        return _adopt(model, tokenizer, device, asked_dtype)
-    device = resolve_device(device)
-    if model == toy.NAME:
-        return _load_toy(tokenizer, device, asked_dtype, quantization)
-    checkpoint = Checkpoint(os.fspath(model), revision)
-    dummy_seed = seed if load_format == "dummy" else None
-    given = checkpoint.config()
-    common = (checkpoint, given, tokenizer, device, asked_dtype, dummy_seed)
-    # For a mixture of experts, "auto" takes whichever code runs it, and trusted code comes first.
-    is_open = model_impl == "auto" and not quantization and is_plain_mixture(given)
-    has_own_code = is_open and trust_remote_code and given.get("auto_map")
-    is_ours = has_decoder(given) if model_impl == "auto" else model_impl != "transformers"
+    elif not isinstance(model, str | os.PathLike):
+        if calculate_kv_scales:
+            raise InvalidArgumentError(
+                "calculate_kv_scales does not change a model of your own: give each KVSpec in its "
+                "layer_specs a k_scale and a v_scale"
+            )
+        loaded = _adopt(model, tokenizer, device, asked_dtype)
+    elif model == toy.NAME:
+        loaded = _load_toy(tokenizer, resolve_device(device), asked_dtype, quantization)
+    else:
+        device = resolve_device(device)
+        checkpoint = Checkpoint(os.fspath(model), revision)
+        dummy_seed = seed if load_format == "dummy" else None
+        source = _Source(
+            checkpoint, checkpoint.config(), tokenizer, device, asked_dtype, dummy_seed
+        )
+        loaded = _choose_code(source, model_impl, quantization, trust_remote_code, enforce_eager)
+    if calculate_kv_scales:
+        from pagedkv.engine.model.calibration import calibrate
+
+        calibrate(loaded.model, loaded.device, getattr(loaded.tokenizer, "bos_token_id", None))
+    return loaded
+
+
+def _choose_code(
+    source: _Source,
+    model_impl: str,
+    quantization: str | None,
+    trust_remote_code: bool,
+    enforce_eager: bool,
+) -> LoadedModel:
+    """For a mixture of experts, "auto" takes whichever code runs it, and trusted code first."""
+    is_open = model_impl == "auto" and not quantization and is_plain_mixture(source.given)
+    has_own_code = is_open and trust_remote_code and source.given.get("auto_map")
+    is_ours = has_decoder(source.given) if model_impl == "auto" else model_impl != "transformers"
     lack = None
     if is_ours and not has_own_code:
         try:
-            return _load_checkpoint(*common, quantization)
+            return _load_checkpoint(*source, quantization)
         except CheckpointError as error:
             if not is_open:
                 raise
@@ -109,9 +144,9 @@ def load_model(
     if quantization:
         raise InvalidArgumentError(
             f"quantization is {quantization!r}, which needs our decoder, but the model "
-            f"{checkpoint.name!r} would run in transformers' code"
+            f"{source.checkpoint.name!r} would run in transformers' code"
         )
-    loaded = _load_with_transformers(*common, trust_remote_code, enforce_eager)
+    loaded = _load_with_transformers(*source, trust_remote_code, enforce_eager)
     if lack is not None:
         warn(f"the model runs in transformers' code, since our decoder refuses it: {lack}")
     return loaded

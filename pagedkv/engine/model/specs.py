@@ -1,5 +1,7 @@
 """What each layer of a model keeps from one step to the next."""
 
+import math
+import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -27,6 +29,10 @@ class KVSpec:
     """MLA: one head is cached, and its first `v_head_dim` values are V. `attend` takes no `v`."""
     shares: int | None = None
     """The earlier layer whose K and V this one reads. `attend` takes no `k` and no `v`."""
+    k_scale: float | None = None
+    """An fp8 cache stores K divided by this. Other caches pay it no heed."""
+    v_scale: float | None = None
+    """The same for V. A latent has only `k_scale`, and a layer that `shares` has its source's."""
 
     def __post_init__(self) -> None:
         optional = ("v_head_dim", "window", "chunk", "shares")
@@ -35,6 +41,12 @@ class KVSpec:
             if value is not None or name not in optional:
                 number = as_integer(name, value, low=0 if name == "shares" else 1)
                 object.__setattr__(self, name, number)
+        for name in ("k_scale", "v_scale"):
+            if (scale := getattr(self, name)) is not None:
+                is_number = isinstance(scale, numbers.Real) and not isinstance(scale, bool)
+                if not is_number or not 0 < scale < math.inf:
+                    raise InvalidArgumentError(f"{name} must be a positive number, not {scale!r}")
+                object.__setattr__(self, name, float(scale))
         if self.num_heads % self.num_kv_heads:
             raise InvalidArgumentError("num_heads must be a multiple of num_kv_heads")
         if self.window is not None and self.chunk is not None:

@@ -9,6 +9,7 @@ from pagedkv.engine.layers import FeedForward, Linear, Norm, Projection
 from pagedkv.engine.model.checkpoint import CONFIG, WeightFiles
 from pagedkv.engine.model.config import DecoderConfig
 from pagedkv.engine.model.decoder import LayerWeights, Weights
+from pagedkv.engine.model.kv_scales import is_attention_scale, read_kv_scales
 from pagedkv.engine.model.settings import warn
 from pagedkv.engine.model.storage import FLOAT_FORMATS, Rows, Storage, Stored, not_float
 from pagedkv.engine.model.stored import open_tensors
@@ -114,11 +115,14 @@ def read_weights(
             stored.setdefault(EMBEDDING, stored[HEAD])  # a writer may keep either name
             config = _untie_if_head_differs(config, stored, folder)
         _check(config, _storage(config, torch.device("meta"), dtype, stored), stored, folder)
+        attentions = (f"model.layers.{index}.self_attn" for index in range(config.num_layers))
+        kv_scales = [read_kv_scales(stored, attention) for attention in attentions]
         storage = _storage(config, device, dtype, stored)
         weights = Layout(config, storage).weights
         for name in storage.parts:
             storage.read(name, stored)
-    return weights
+    pairs = zip(weights.layers, kv_scales, strict=True)
+    return weights._replace(layers=[layer._replace(kv_scales=scales) for layer, scales in pairs])
 
 
 def _storage(
@@ -153,7 +157,8 @@ def _check(config: DecoderConfig, storage: Storage, stored: Stored, folder: Path
     # Later layers and extra heads may go unused, but a bias or a norm inside a layer may not.
     used_layers = {_layer_of(name) for name in used} - {None}
     for name in sorted(stored.keys() - used):
-        if _layer_of(name) in used_layers and not name.endswith("rotary_emb.inv_freq"):
+        is_optional = name.endswith("rotary_emb.inv_freq") or is_attention_scale(name)
+        if _layer_of(name) in used_layers and not is_optional:
             raise CheckpointError(f"{folder} has the weight {name}, which config.json does not use")
 
 
