@@ -89,6 +89,8 @@ def grouped_matmul(
 ) -> None:
     (num_tokens, num_choices), num_experts = choices.experts.shape, len(lists.counts)
     block_m, x_scales = pairs_per_tile(num_tokens, num_choices, num_experts), None
+    if x.dtype == torch.float32:  # no tensor cores, and a full tile would not fit the registers
+        block_m = min(block_m, MAX_BLOCK_M // 2)
     if matrix.rounds_inputs and block_m > MIN_BLOCK_M:
         from pagedkv.engine.quantization.products import quantise
 
@@ -97,7 +99,7 @@ def grouped_matmul(
     tile = choose_tile(block_m, x, matrix.weight, card)
     constants = matrix.constants() | tile.constants()
     is_plain = x.dtype == matrix.weight.dtype and constants["SCALE_BLOCKS"] == 1
-    if card.capability == 90 and block_m == MAX_BLOCK_M and is_plain and x.itemsize < 4:
+    if card.capability == 90 and block_m == MAX_BLOCK_M and is_plain:
         constants["maxnreg"] = REGISTERS_FOR_TWO
     # Each expert that has a pair may end in a partly filled tile.
     num_pairs = num_tokens * num_choices

@@ -3,8 +3,10 @@
 import pytest
 import torch
 
+from pagedkv import LLM, SamplingParams
 from pagedkv.engine.layers import ops, reference, rope_and_write_kv
 from pagedkv.engine.model import load_model
+from tests.engine.model.dense import TOKENS, dense_logits
 
 pytestmark = pytest.mark.gpu
 
@@ -52,3 +54,29 @@ def test_nothing_compiles_after_the_powers_of_two(run, monkeypatch):
     for num_tokens in [*range(1, 300), 1000]:
         run(num_tokens)
     assert not compiled
+
+
+def test_fp8_experts_in_the_engines_graphs(write_config, device):
+    """Its logprobs are those of the same weights dequantised, in float32 with no graphs."""
+    sizes = {"hidden_size": 256, "num_attention_heads": 2, "num_key_value_heads": 1}
+    experts = {"num_experts": 4, "moe_intermediate_size": 128, "num_experts_per_tok": 4}
+    folder = write_config(
+        "qwen2_moe",
+        shared_expert_intermediate_size=128,
+        quantization_config={"quant_method": "fp8", "weight_block_size": [128, 128]},
+        **sizes | experts,
+    )
+    options = {"device": device, "load_format": "dummy"}
+    llm = LLM(folder, num_blocks=8, max_num_seqs=2, max_num_batched_tokens=32, **options)
+    with pytest.warns(RuntimeWarning, match="dequantised"):
+        exact = load_model(folder, dtype="float32", **options)
+
+    params = [SamplingParams(max_tokens=count, logprobs=0, ignore_eos=True) for count in (3, 6)]
+    for output in llm.generate([TOKENS[:5].tolist(), TOKENS.tolist()], params):
+        prompt, [completion] = list(output.prompt_token_ids), output.outputs
+        tokens = list(completion.token_ids)
+        logprobs = dense_logits(exact, torch.tensor(prompt + tokens)).log_softmax(1)
+        for row, token, found in zip(
+            logprobs[len(prompt) - 1 :], tokens, completion.logprobs, strict=False
+        ):
+            assert found[token].logprob == pytest.approx(row[token].item(), abs=0.3)
