@@ -44,6 +44,7 @@ class Decoder:
         self.head_dim = config.head_dim
         self.vocab_size = config.vocab_size
         self.max_model_len = config.rotary.num_positions
+        self.has_experts = config.experts is not None
         self.weights = weights
         self.generation_config = generation_config
         sizes = config.num_heads, config.num_kv_heads, config.head_dim

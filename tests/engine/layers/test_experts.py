@@ -46,11 +46,12 @@ def test_sorting_more_tokens_than_a_block(device, monkeypatch):
     assert out.sum((0, 2)).tolist() == [33] * 20 + [0]
 
 
+@pytest.mark.filterwarnings("ignore:invalid value")  # padding's unwritten rows are quantised too
 @pytest.mark.parametrize(
     ("num_tokens", "hidden", "inner", "form"),
     [
         (1, 24, 9, torch.float32),
-        (1, 8, 264, "channels"),
+        pytest.param(1, 8, 264, "channels", marks=pytest.mark.slow),
         (1, 136, 8, "blocks"),
         (3, 72, 40, torch.float32),
         (5, 136, 136, "blocks"),
@@ -102,7 +103,10 @@ def test_a_step_of_only_padding(device, num_tokens):
         assert not parts.any()
 
 
-@pytest.mark.parametrize("target", offline.PORTABLE)
+@pytest.mark.parametrize(
+    "target",
+    [offline.SM_90, *(pytest.param(name, marks=pytest.mark.slow) for name in ("sm_86", "gfx942"))],
+)
 def test_kernels_compile(target):
     assert offline.compiled_kernels(target, "tests.engine.layers.launches:mixture") == {
         "choose_kernel",

@@ -78,6 +78,7 @@ from pagedkv.engine.model import load_model
 folder = {str(write_config())!r}
 assert load_model(folder, device="cpu", load_format="dummy").tokenizer is None
 assert "transformers" not in sys.modules
+assert not {{"pagedkv.engine.experts", "pagedkv.engine.quantization"}} & sys.modules.keys()
 load_model("toy", device="cpu").tokenizer.save_pretrained(folder)
 assert load_model(folder, device="cpu", load_format="dummy").tokenizer.encode("a") == [97]
 assert "transformers.modeling_utils" not in sys.modules
