@@ -90,7 +90,7 @@ def grouped_matmul(
     (num_tokens, num_choices), num_experts = choices.experts.shape, len(lists.counts)
     block_m, x_scales = pairs_per_tile(num_tokens, num_choices, num_experts), None
     if x.dtype == torch.float32:  # no tensor cores, and a full tile would not fit the registers
-        block_m = min(block_m, MAX_BLOCK_M // 2)
+        block_m = min(block_m, MAX_BLOCK_M // 4)
     if matrix.rounds_inputs and block_m > MIN_BLOCK_M:
         from pagedkv.engine.quantization.products import quantise
 

@@ -48,7 +48,7 @@ def test_each_token_has_its_own_scale(device, gated):
     [
         (1, 40, 12, None, True),
         (1, 5, 3, None, True),
-        (3, 256, 128, 128, True),
+        (3, 256, 256, 128, True),
         (16, 200, 77, None, True),
         (17, 200, 136, 8, True),
         (17, 136, 24, 8, False),
