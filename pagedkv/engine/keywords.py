@@ -67,7 +67,7 @@ ENGINE: Harmless = {
     **_each(
         """skip_tokenizer_init enable_lora enable_prompt_adapter enable_prompt_embeds
         enable_mm_embeds enable_expert_parallel enable_eplb enable_dbo
-        enable_return_routed_experts disable_sliding_window calculate_kv_scales worker_use_ray
+        enable_return_routed_experts disable_sliding_window worker_use_ray
         kv_sharing_fast_prefill kv_cache_metrics numa_bind use_fp64_gumbel engine_use_ray
         enable_reasoning""",
         False,
@@ -79,7 +79,7 @@ ENGINE: Harmless = {
         EMPTY,
     ),
     **_each(
-        """quantization download_dir hf_config_path rope_theta speculative_model
+        """download_dir hf_config_path rope_theta speculative_model
         num_speculative_tokens spec_method spec_model spec_tokens pooler_config
         override_pooler_config profiler_config kv_transfer_config kv_events_config
         weight_transfer_config reasoning_config scheduler_cls otlp_traces_endpoint device_ids

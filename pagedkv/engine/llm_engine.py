@@ -105,6 +105,8 @@ class LLMEngine(FromEngineArgs):
             model_impl=settings.model_impl,
             trust_remote_code=settings.trust_remote_code,
             enforce_eager=settings.enforce_eager,
+            quantization=settings.quantization,
+            calculate_kv_scales=settings.calculate_kv_scales and settings.kv_cache_dtype != "auto",
         )
         self._device = loaded.device
         self._vocab_size = loaded.model.vocab_size

@@ -25,6 +25,7 @@ _CHOICES: keywords.Harmless = {
     "load_format": LOAD_FORMATS,
     "generation_config": GENERATION_CONFIGS,
     "model_impl": MODEL_IMPLS,
+    "quantization": (None, "fp8"),
 }
 _ALIASES = {"num_gpu_blocks_override": "num_blocks"}
 _INTEGER_RANGES = {
@@ -50,6 +51,7 @@ class EngineOptions:
     load_format: str = "auto"
     model_impl: str = "auto"
     trust_remote_code: bool = False
+    quantization: str | None = None
     block_size: int | None = None
     num_blocks: int | None = None
     kv_cache_memory_bytes: int | None = None
@@ -59,6 +61,7 @@ class EngineOptions:
     max_num_batched_tokens: int | None = None
     enable_prefix_caching: bool = True
     kv_cache_dtype: str = "auto"
+    calculate_kv_scales: bool = False
     attention_backend: str | None = None
     share_prefixes: bool = True
     sampled_attention: SampledAttention | None = None
@@ -104,6 +107,7 @@ class EngineOptions:
             setattr(self, name, int(value))
         for name in (
             "trust_remote_code",
+            "calculate_kv_scales",
             "enable_prefix_caching",
             "share_prefixes",
             "enforce_eager",

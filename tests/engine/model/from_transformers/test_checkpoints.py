@@ -43,7 +43,7 @@ def edit_weights(folder, edit):
 
 
 def module_of(folder):
-    return load_model(folder, device="cpu").model.module
+    return load_model(folder, device="cpu", model_impl="transformers").model.module
 
 
 def rope_of(folder):
@@ -120,7 +120,7 @@ def test_a_key_that_cannot_be_followed_is_refused(save, model_type, edits, named
 
 def test_no_kernel_is_fetched_from_the_hub(save):
     edits = {"attn_implementation": "flash_attention_2", "experts_implementation": "eager"}
-    model = load_model(save("qwen3_moe", edits), device="cpu").model
+    model = load_model(save("qwen3_moe", edits), device="cpu", model_impl="transformers").model
     assert not model.module.use_kernels
     assert model.module.config._experts_implementation != "eager"
 

@@ -93,7 +93,12 @@ def test_each_layer_keeps_only_what_it_needs():
 def test_rounding_alone_gets_no_model_refused(model_type, dtype, tmp_path, device):
     model = tiny_model(model_type)
     model.save_pretrained(tmp_path)
-    llm = LLM(tmp_path, device=device, num_blocks=256, **ENGINE | {"dtype": dtype})
+    llm = LLM(
+        tmp_path,
+        device=device,
+        num_blocks=256,
+        **ENGINE | {"dtype": dtype, "model_impl": "transformers"},
+    )
     assert compare(llm, model).error < torch.inf
 
 
