@@ -27,6 +27,8 @@ _FLAGS: dict[str, tuple[type, str]] = {
     "max_connections": (int, "most open connections before 503 (default: 8192)"),
     "upload_timeout": (float, "seconds for a request's head, and for its body (default: 60)"),
     "max_logprobs": (int, "most logprobs that a request may ask for"),
+    "tool_call_parser": (str, "the format of tool calls (default: auto, from the checkpoint)"),
+    "reasoning_parser": (str, "auto, or a format: always give thinking apart from the content"),
     "shutdown_timeout": (int, "seconds that requests get after SIGTERM (default: %(default)s)"),
     "access_log": (bool, "print a line for each request (default: on)"),
 }
@@ -39,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--api-key",
         metavar="KEY",
         default=os.environ.get(API_KEY_VARIABLE),
-        help=f"require this bearer token under /v1 (default: ${API_KEY_VARIABLE})",
+        help=f"require this bearer token for all work (default: ${API_KEY_VARIABLE})",
     )
     parser.set_defaults(host="127.0.0.1", port=8000, shutdown_timeout=30, access_log=True)
     add_engine_arguments(parser)
@@ -54,22 +56,25 @@ def run(arguments: argparse.Namespace) -> int:
         raise PagedKVError(f"serve needs {', '.join(missing)}: pip install 'pagedkv[server]'")
 
     from pagedkv.engine.async_engine import AsyncLLMEngine
+    from pagedkv.engine.chat.reply import ReplyOptions
     from pagedkv.server.app import check_settings, create_app
     from pagedkv.server.serving import BACKLOG, Server, bind, make_room_for, url_of
 
     model = arguments.model if arguments.model_name is None else arguments.model_name
     name = arguments.served_model_name or model
     settings = given_flags(arguments, ["api_key", "max_body_bytes", "upload_timeout"])
+    parsers = given_flags(arguments, ["tool_call_parser", "reasoning_parser"])
     options = engine_options(arguments) | given_flags(arguments, ["max_queue_size", "max_logprobs"])
     # Whatever can be checked without the model is checked before the wait for it.
     check_settings(name, **settings)
+    ReplyOptions(**parsers)
     max_connections = make_room_for(arguments.max_connections)
     with bind(arguments.host, arguments.port) as listener:
         # With the default seed, replicas and restarts would all draw the same samples.
         engine = AsyncLLMEngine(model, seed=secrets.randbits(63), **options)
         try:
             server = Server(
-                create_app(engine, name, **settings),
+                create_app(engine, name, **settings, **parsers),
                 engine,
                 drain_seconds=arguments.shutdown_timeout,
                 access_log=arguments.access_log,

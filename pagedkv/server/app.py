@@ -17,11 +17,12 @@ from fastapi.responses import JSONResponse
 from starlette.requests import ClientDisconnect
 
 from pagedkv.engine.async_engine import AsyncLLMEngine
+from pagedkv.engine.chat.reply import REPLY, ReplyFormat, ReplyOptions
 from pagedkv.engine.checks import is_integer
 from pagedkv.engine.sampling import SamplingParams
 from pagedkv.engine.text.vocabulary import Vocabulary
 from pagedkv.errors import EngineStoppedError, InvalidArgumentError
-from pagedkv.server.bodies import ChatBody, CompletionBody, parse
+from pagedkv.server.bodies import ChatBody, CompletionBody, Conversation, parse
 from pagedkv.server.delivery import Delivery
 from pagedkv.server.errors import EXPECTED_ERRORS, Refusal, blaming, error_response
 from pagedkv.server.metrics import Metrics, Stopwatch
@@ -39,6 +40,8 @@ def create_app(
     api_key: str | None = None,
     max_body_bytes: int = DEFAULT_MAX_BODY_BYTES,
     upload_timeout: float = DEFAULT_UPLOAD_TIMEOUT,
+    tool_call_parser: str = "auto",
+    reasoning_parser: str | None = None,
 ) -> FastAPI:
     """An ASGI app that serves `engine` as `model_name`. Shutting the engine down is up to you."""
     if not isinstance(engine, AsyncLLMEngine):
@@ -46,7 +49,8 @@ def create_app(
     check_settings(
         model_name, api_key=api_key, max_body_bytes=max_body_bytes, upload_timeout=upload_timeout
     )
-    routes = _Routes(engine, model_name, api_key, max_body_bytes, upload_timeout)
+    parsers = ReplyOptions(tool_call_parser=tool_call_parser, reasoning_parser=reasoning_parser)
+    routes = _Routes(engine, model_name, api_key, max_body_bytes, upload_timeout, parsers)
     app = FastAPI(openapi_url=None)
     for kind in (*EXPECTED_ERRORS, Exception):
         app.add_exception_handler(kind, error_response)
@@ -91,12 +95,14 @@ class _Routes:
         api_key: str | None,
         max_body_bytes: int,
         upload_timeout: float,
+        parsers: ReplyOptions,
     ) -> None:
         self._engine = engine
         self._model_name = model_name
         self._api_key = api_key
         self._max_body_bytes = max_body_bytes
         self._upload_timeout = upload_timeout
+        self._parsers = parsers
         self._metrics = Metrics(engine, model_name)
         tokenizer = engine.get_tokenizer()
         self._vocabulary = None if tokenizer is None else Vocabulary(tokenizer)
@@ -155,11 +161,21 @@ class _Routes:
     async def _begin_reply(self, body: CompletionBody | ChatBody) -> Reply:
         if isinstance(body, CompletionBody):
             return CompletionReply(body, self._model_name, self._vocabulary)
-        options = body.template_options(self._template_arguments)
-        # A template words its own refusals, so their words are no guide to the field.
-        with blaming(body.prompt_field, {"chat_template_kwargs": "chat_template_kwargs"}):
-            prompt = await self._engine.chat_prompt(body.messages, chat_template_kwargs=options)
-        return ChatReply(body, prompt, self._model_name, self._vocabulary)
+        prompt, form = await self._chat_prompt(body, body.messages, body.prompt_field)
+        if form.must_call:
+            message = "a tool_choice that requires a call is not supported"
+            raise Refusal(400, message, param="tool_choice", code="unsupported")
+        return ChatReply(body, prompt, form, self._model_name, self._vocabulary)
+
+    async def _chat_prompt(
+        self, body: Conversation, messages: list[Any], field: str
+    ) -> tuple[dict[str, Any], ReplyFormat]:
+        options = body.template_options(self._template_arguments, self._parsers)
+        # A template words its own refusals, so their words are no guide to the other fields.
+        names = ("chat_template_kwargs", "tools", "tool_choice")
+        with blaming(field, {name: name for name in names}):
+            prompt = await self._engine.chat_prompt(messages, chat_template_kwargs=options)
+        return prompt, prompt.pop(REPLY)
 
     async def _read(
         self, request: Request, kind: type[CompletionBody | ChatBody]

@@ -1,11 +1,13 @@
 """What a request's JSON may hold. Types are checked here, and ranges by `SamplingParams`."""
 
+import dataclasses
 import reprlib
 from typing import Any, ClassVar, TypeVar
 
 import pydantic
 import pydantic_core
 
+from pagedkv.engine.chat.reply import REPLY, ReplyOptions
 from pagedkv.engine.sampling import RequestOutputKind, SamplingParams
 from pagedkv.engine.sampling.params import MAX_COUNT
 from pagedkv.server.errors import Refusal
@@ -78,7 +80,9 @@ class Fields(pydantic.BaseModel):
         return {
             name: _check_size(name, value)
             for name, value in fields.items()
-            if value is not None and name not in IGNORED and value not in TURNED_OFF.get(name, ())
+            if value is not None
+            and name not in IGNORED
+            and (name in cls.model_fields or value not in TURNED_OFF.get(name, ()))
         }
 
 
@@ -107,12 +111,48 @@ class Sampling(Fields):
     skip_special_tokens: bool | None = None
 
 
-class Body(Sampling):
-    """What the two endpoints have in common."""
+class Addressed(Fields):
+    """A whole body."""
+
+    model: str | None = None
+
+
+class Conversation(Fields):
+    """What decides a conversation's prompt, beside its messages."""
+
+    tools: list[Any] | None = None  # the engine reads them
+    tool_choice: Any = None
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    include_reasoning: bool = False
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    chat_template_kwargs: dict[str, Any] = pydantic.Field(default_factory=dict)
+
+    def template_options(self, reserved: set[str], parsers: ReplyOptions) -> dict[str, Any]:
+        """A client may set a template's variables, but none of the `reserved` arguments."""
+        for name in sorted(self.chat_template_kwargs.keys() & {*reserved, REPLY}):
+            param = f"chat_template_kwargs.{name}"
+            raise Refusal(400, f"{param} is not supported", param=param, code="unsupported")
+        switches = {"add_generation_prompt", "continue_final_message", "reasoning_effort"}
+        options = self.chat_template_kwargs | self.model_dump(include=switches, exclude_none=True)
+        if self.reasoning_effort is not None:  # most templates have only this switch
+            options.setdefault("enable_thinking", self.reasoning_effort != "none")
+        asks_for_thinking = self.include_reasoning or self.reasoning_effort is not None
+        reply = dataclasses.replace(
+            parsers,
+            tool_choice=self.tool_choice,
+            parallel_tool_calls=self.parallel_tool_calls,
+            reasoning_parser=parsers.reasoning_parser or ("auto" if asks_for_thinking else None),
+        )
+        return options | {"tools": self.tools or None, REPLY: reply}
+
+
+class Body(Addressed, Sampling):
+    """What the routes that generate have in common."""
 
     prompt_field: ClassVar[str]
 
-    model: str | None = None
     logit_bias: dict[str, float] | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -176,16 +216,13 @@ class CompletionBody(Body):
         ]
 
 
-class ChatBody(Body):
+class ChatBody(Body, Conversation):
     prompt_field = "messages"
 
     messages: list[Any]  # the engine reads them, as it does for `LLM.chat`
     max_completion_tokens: int | None = pydantic.Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: int = pydantic.Field(0, ge=0)
-    add_generation_prompt: bool | None = None
-    continue_final_message: bool | None = None
-    chat_template_kwargs: dict[str, Any] = pydantic.Field(default_factory=dict)
 
     def params(self) -> SamplingParams:
         if self.top_logprobs and not self.logprobs:
@@ -203,16 +240,8 @@ class ChatBody(Body):
         limit = "max_completion_tokens" if self.max_completion_tokens else "max_tokens"
         return super().field_names() | {"logprobs": "top_logprobs", "max_tokens": limit}
 
-    def template_options(self, reserved: set[str]) -> dict[str, Any]:
-        """A client may set a template's variables, but none of the `reserved` arguments."""
-        for name in sorted(self.chat_template_kwargs.keys() & reserved):
-            param = f"chat_template_kwargs.{name}"
-            raise Refusal(400, f"{param} is not supported", param=param, code="unsupported")
-        switches = {"add_generation_prompt", "continue_final_message"}
-        return self.chat_template_kwargs | self.model_dump(include=switches, exclude_none=True)
 
-
-AnyBody = TypeVar("AnyBody", bound=Body)
+AnyBody = TypeVar("AnyBody", bound=Fields)
 
 
 def parse(kind: type[AnyBody], data: bytes) -> AnyBody:

@@ -4,6 +4,7 @@ The long lists in them are lazy, so each object must be written before the next 
 """
 
 import abc
+import collections
 import functools
 import itertools
 import time
@@ -13,6 +14,8 @@ from typing import Any
 
 import anyio.to_thread
 
+from pagedkv.engine.chat.pieces import REASONING, fields_of
+from pagedkv.engine.chat.reply import ReplyFormat, ReplyParser
 from pagedkv.engine.outputs import CompletionOutput, RequestOutput
 from pagedkv.engine.sampling import SamplingParams
 from pagedkv.engine.text.alignment import Aligner
@@ -90,8 +93,10 @@ class Reply(abc.ABC):
         return delta.outputs
 
     @abc.abstractmethod
-    def _content(self, text: str, tokens: Iterable[Scored] | None, *, begins: bool) -> Json:
-        """A choice's text and logprobs, in the layout of the endpoint."""
+    def _content(
+        self, part: CompletionOutput, echo: str, tokens: Iterable[Scored] | None, *, begins: bool
+    ) -> Json:
+        """A choice's text, logprobs and finish reason, in the layout of the endpoint."""
 
     def _choice(self, first: RequestOutput, completion: CompletionOutput) -> Json:
         index = self._positions[first.request_id] * self.params.n + completion.index
@@ -110,8 +115,7 @@ class Reply(abc.ABC):
             tokens = itertools.chain(echo.tokens, tokens)
         choice = {
             "index": index,
-            **self._content(echo.text + completion.text, tokens, begins=begins),
-            "finish_reason": completion.finish_reason,
+            **self._content(completion, echo.text, tokens, begins=begins),
             "stop_reason": completion.stop_reason,
         }
         if self._common.return_token_ids:
@@ -160,9 +164,11 @@ class CompletionReply(Reply):
             self._echoes[output.request_id] = echo
         await super().note(output)
 
-    def _content(self, text: str, tokens: Iterable[Scored] | None, *, begins: bool) -> Json:
+    def _content(
+        self, part: CompletionOutput, echo: str, tokens: Iterable[Scored] | None, *, begins: bool
+    ) -> Json:
         logprobs = None if tokens is None else text_logprobs(self._vocabulary, tokens)
-        return {"text": text, "logprobs": logprobs}
+        return {"text": echo + part.text, "logprobs": logprobs, "finish_reason": part.finish_reason}
 
 
 class ChatReply(Reply):
@@ -170,10 +176,26 @@ class ChatReply(Reply):
     whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
 
     def __init__(
-        self, body: ChatBody, prompt: Json, model_name: str, vocabulary: Vocabulary | None
+        self,
+        body: ChatBody,
+        prompt: Json,
+        form: ReplyFormat,
+        model_name: str,
+        vocabulary: Vocabulary | None,
     ) -> None:
         super().__init__(body, [prompt], model_name, vocabulary)
+        self.params = form.sampling_params(self.params)
         self._body = body
+        self._form = form
+        self._parsers: dict[int, ReplyParser] = collections.defaultdict(form.parser)
+        self._messages: list[tuple[Json, str | None]] = []  # of a reply that is not streamed
+
+    async def note(self, output: RequestOutput) -> None:
+        if self._form.is_parsed and not self._body.stream:
+            self._messages = await anyio.to_thread.run_sync(
+                lambda: [self._form.parse(each.text, each.finish_reason) for each in output.outputs]
+            )
+        await super().note(output)
 
     def _in_chunks(self, delta: RequestOutput) -> Iterable[CompletionOutput]:
         """OpenAI's client needs the choices to begin in order, each with only its role."""
@@ -181,8 +203,26 @@ class ChatReply(Reply):
             return delta.outputs
         return [CompletionOutput(index, "", []) for index in range(self.params.n)] + delta.outputs
 
-    def _content(self, text: str, tokens: Iterable[Scored] | None, *, begins: bool) -> Json:
-        message = ({"role": "assistant"} if begins else {}) | {"content": text}
+    def _content(
+        self, part: CompletionOutput, echo: str, tokens: Iterable[Scored] | None, *, begins: bool
+    ) -> Json:
+        message: Json = ({"role": "assistant"} if begins else {}) | {"content": part.text}
+        finish_reason = part.finish_reason
+        if self._messages:
+            message, finish_reason = self._messages[part.index]
+        elif self._form.is_parsed and not begins:
+            message, finish_reason = self._parsed_delta(part)
+        if REASONING in message:  # clients know one name or the other
+            message["reasoning"] = message[REASONING]
         count = self._body.top_logprobs
         logprobs = None if tokens is None else chat_logprobs(self._vocabulary, tokens, count)
-        return {"delta" if self._body.stream else "message": message, "logprobs": logprobs}
+        key = "delta" if self._body.stream else "message"
+        return {key: message, "logprobs": logprobs, "finish_reason": finish_reason}
+
+    def _parsed_delta(self, part: CompletionOutput) -> tuple[Json, str | None]:
+        parser = self._parsers[part.index]
+        first = parser.num_calls
+        delta = fields_of(parser.add(part.text, part.finish_reason))
+        for index, call in enumerate(delta.get("tool_calls", ()), first):
+            call["index"] = index
+        return delta, parser.finish_reason

@@ -290,7 +290,8 @@ def test_metrics_count_a_request(live, stream):
 
 
 IMAGE = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}
-CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{}"}}]}
+CALL = {"role": "assistant", "function_call": {"name": "f", "arguments": "{}"}}
+TOOLS = [{"type": "function", "function": {"name": "f"}}]
 
 
 @pytest.mark.parametrize(
@@ -333,13 +334,19 @@ CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "argument
         ({"messages": [{"role": "user"}]}, "'content' of messages[0]"),
         ({"messages": [{"role": 7, "content": "a"}]}, "'role'"),
         ({"messages": [{"role": "usr", "content": "a"}]}, "'usr'"),
-        ({"messages": [*HELLO, CALL]}, "leaves out the 'tool_calls' of messages[1]"),
+        ({"messages": [*HELLO, CALL]}, "leaves out the 'function_call'"),
         ({"messages": [IMAGE]}, "'image_url' is not supported"),
         ({"messages": HELLO, "echo": True}, "echo is not supported"),
         ({"messages": HELLO, "bad_words": ["a"]}, "bad_words is not supported"),
         ({"messages": HELLO, "n": 2, "best_of": 3}, "best_of is not supported"),
         ({"messages": HELLO, "max_tokens": 0}, "max_tokens must be at least 1, got 0"),
-        ({"messages": HELLO, "tools": [{"type": "function"}]}, "tools is not supported"),
+        ({"messages": HELLO, "tools": [{"type": "function"}]}, "tools[0] must have a name"),
+        ({"messages": HELLO, "tools": [{"type": "web_search"}]}, "'web_search' is not supported"),
+        ({"messages": HELLO, "tools": TOOLS * 2}, "another tool is named 'f'"),
+        ({"messages": HELLO, "tools": TOOLS, "tool_choice": "any"}, "tool_choice must be"),
+        ({"messages": HELLO, "tools": TOOLS, "tool_choice": "required"}, "not supported"),
+        ({"messages": HELLO, "tools": TOOLS, "tool_choice": TOOLS[0]}, "not supported"),
+        ({"prompt": "a", "tools": TOOLS}, "tools is not supported"),
         ({"messages": HELLO, "response_format": {"type": "json_object"}}, "response_format"),
         ({"messages": HELLO, "top_logprobs": 1}, "top_logprobs"),
         ({"messages": HELLO, "max_completion_tokens": 0}, "max_completion_tokens"),
@@ -379,6 +386,8 @@ def test_bad_input_gets_400_with_the_name(live, body, named):
         ({"prompt": "a", "echo": True, "logprobs": 21}, "logprobs", "invalid_value"),
         ({"prompt": "a", "best_of": 2}, "best_of", "unsupported"),
         ({"messages": [IMAGE]}, "messages", "invalid_value"),
+        ({"messages": HELLO, "tools": [7]}, "tools", "invalid_value"),
+        ({"messages": HELLO, "tool_choice": "required"}, "tool_choice", "invalid_value"),
         (
             {"messages": HELLO, "logprobs": True, "top_logprobs": 21},
             "top_logprobs",

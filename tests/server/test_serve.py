@@ -45,6 +45,8 @@ def test_a_short_soak_passes_and_then_sigterm_drains(monkeypatch):
         (["--max-connections", "0", "--port", "0"], "--max-connections"),
         (["--upload-timeout", "0", "--port", "0"], "upload_timeout"),
         (["--upload-timeout", "nan", "--port", "0"], "upload_timeout"),
+        (["--tool-call-parser", "qwen", "--port", "0"], "tool_call_parser must be one of auto"),
+        (["--reasoning-parser", "on", "--port", "0"], "reasoning_parser must be one of auto"),
         (["--model", "another", "--port", "0"], "not both"),
         (["--shutdown-timeout", "-1", "--port", "0"], "--shutdown-timeout"),
     ],

@@ -5,9 +5,11 @@ import warnings
 from typing import Any
 
 from pagedkv.engine.chat.calls import suit_calls
+from pagedkv.engine.chat.dialect import Dialect
 from pagedkv.engine.chat.escaping import Escaper, Masks
 from pagedkv.engine.chat.messages import Message, read_messages
 from pagedkv.engine.chat.omissions import find_omissions
+from pagedkv.engine.chat.reply import REPLY, ReplyFormat, ReplyOptions
 from pagedkv.engine.chat.roles import Roles
 from pagedkv.engine.chat.template import read_template, template_options
 from pagedkv.engine.prompts import PromptReader
@@ -33,16 +35,31 @@ class ChatReader:
         self._prompts = prompts
         self._allow_special_tokens = allow_special_tokens
         self._escaper = functools.lru_cache(maxsize=8)(functools.partial(Escaper, tokenizer))
+        self._dialect = functools.lru_cache(maxsize=8)(functools.partial(Dialect, tokenizer))
         self._template = None if chat_template is None else self._read_template(chat_template)
 
     def read(self, messages: Any, chat_template_kwargs: Any) -> dict[str, Any]:
+        """With `ReplyOptions` under the key `REPLY`, the result has a `ReplyFormat` there."""
         messages = read_messages(messages)
         options = template_options(chat_template_kwargs)
+        wanted = options.pop(REPLY, None)
+        if not isinstance(wanted, ReplyOptions | None):
+            raise InvalidArgumentError(f"{REPLY!r} in chat_template_kwargs is not supported")
         options.setdefault("add_generation_prompt", not options.get("continue_final_message"))
         given = options.pop("chat_template", None)
         template = self._template if given is None else self._read_template(given)
         options["chat_template"] = template or self._models_template(options)
-        text, token_ids = self._encode(messages, options, is_callers_template=given is not None)
+        if wanted is None:
+            return self._prompt(messages, options, is_callers_template=given is not None)
+        reply = ReplyFormat(self._dialect(options["chat_template"]), wanted, options.get("tools"))
+        prompt = self._prompt(*reply.suit(messages, options), is_callers_template=given is not None)
+        reply.follow(prompt["prompt"], None if prompt["starts_message"] else messages[-1])
+        return prompt | {REPLY: reply}
+
+    def _prompt(
+        self, messages: list[Message], options: dict[str, Any], *, is_callers_template: bool
+    ) -> dict[str, Any]:
+        text, token_ids = self._encode(messages, options, is_callers_template=is_callers_template)
         starts_message = not options.get("continue_final_message")
         return {"prompt": text, "prompt_token_ids": token_ids, "starts_message": starts_message}
 
