@@ -8,7 +8,7 @@ import reprlib
 import secrets
 import time
 from collections.abc import AsyncIterator
-from typing import Any
+from typing import Any, TypeVar
 
 import anyio
 import prometheus_client
@@ -22,15 +22,20 @@ from pagedkv.engine.checks import is_integer
 from pagedkv.engine.sampling import SamplingParams
 from pagedkv.engine.text.vocabulary import Vocabulary
 from pagedkv.errors import EngineStoppedError, InvalidArgumentError
-from pagedkv.server.bodies import ChatBody, CompletionBody, Conversation, parse
+from pagedkv.server.bodies import Addressed, Body, ChatBody, CompletionBody, Conversation, parse
 from pagedkv.server.delivery import Delivery
 from pagedkv.server.errors import EXPECTED_ERRORS, Refusal, blaming, error_response
 from pagedkv.server.metrics import Metrics, Stopwatch
 from pagedkv.server.replies import ChatReply, CompletionReply, Reply
+from pagedkv.server.responses.body import ResponseBody
+from pagedkv.server.responses.reply import ResponseReply
+from pagedkv.server.tokens import DetokenizeBody, TokenizeBody, Tokens
 
 DEFAULT_MAX_BODY_BYTES = 4 * 2**20
 DEFAULT_UPLOAD_TIMEOUT = 60
 HEALTH_POLL_SECONDS = 0.25
+
+AnyBody = TypeVar("AnyBody", bound=Addressed)
 
 
 def create_app(
@@ -57,6 +62,9 @@ def create_app(
     guarded = [Depends(routes.check_key)]
     app.post("/v1/completions", dependencies=guarded)(routes.completions)
     app.post("/v1/chat/completions", dependencies=guarded)(routes.chat)
+    app.post("/v1/responses", dependencies=guarded)(routes.responses)
+    app.post("/tokenize", dependencies=guarded)(routes.tokenize)
+    app.post("/detokenize", dependencies=guarded)(routes.detokenize)
     app.get("/v1/models", dependencies=guarded)(routes.models)
     app.get("/v1/models/{name:path}", dependencies=guarded)(routes.model)
     app.get("/health")(routes.health)
@@ -106,6 +114,7 @@ class _Routes:
         self._metrics = Metrics(engine, model_name)
         tokenizer = engine.get_tokenizer()
         self._vocabulary = None if tokenizer is None else Vocabulary(tokenizer)
+        self._tokens = Tokens(tokenizer, self._vocabulary, engine.max_model_len)
         self._template_arguments = _template_arguments(tokenizer)
         self._max_tokens = _checkpoints_max_tokens(engine)
         self._card = {
@@ -130,6 +139,22 @@ class _Routes:
     async def chat(self, request: Request) -> Response:
         return await self._answer(request, ChatBody)
 
+    async def responses(self, request: Request) -> Response:
+        return await self._answer(request, ResponseBody)
+
+    async def tokenize(self, request: Request) -> Response:
+        async with _while_healthy(self._engine):
+            body = await self._read(request, TokenizeBody)
+            token_ids = None
+            if body.messages is not None:
+                prompt, _ = await self._chat_prompt(body, body.messages, "messages")
+                token_ids = prompt["prompt_token_ids"]
+            return await self._tokens.tokenize(body, token_ids)
+
+    async def detokenize(self, request: Request) -> Response:
+        async with _while_healthy(self._engine):
+            return await self._tokens.detokenize(await self._read(request, DetokenizeBody))
+
     async def models(self) -> Response:
         return JSONResponse({"object": "list", "data": [self._card]})
 
@@ -145,10 +170,12 @@ class _Routes:
         text = prometheus_client.generate_latest(self._metrics.registry)
         return Response(text, media_type="text/plain; version=0.0.4")
 
-    async def _answer(self, request: Request, kind: type[CompletionBody | ChatBody]) -> Response:
+    async def _answer(self, request: Request, kind: type[Body]) -> Response:
         stopwatch = Stopwatch(self._metrics)
         async with _while_healthy(self._engine):
             body = await self._read(request, kind)
+            if self._max_tokens is not None:
+                body.suggest_max_tokens(self._max_tokens)
             with blaming(body.prompt_field, body.field_names()):
                 reply = await self._begin_reply(body)
                 salted = {
@@ -158,13 +185,17 @@ class _Routes:
                 stream = await self._engine.submit(salted, reply.params, priority=body.priority)
         return Delivery(stream, reply, stopwatch, as_events=body.stream)
 
-    async def _begin_reply(self, body: CompletionBody | ChatBody) -> Reply:
+    async def _begin_reply(self, body: Body) -> Reply:
         if isinstance(body, CompletionBody):
             return CompletionReply(body, self._model_name, self._vocabulary)
-        prompt, form = await self._chat_prompt(body, body.messages, body.prompt_field)
+        assert isinstance(body, ChatBody | ResponseBody)
+        messages = body.messages if isinstance(body, ChatBody) else body.read_input()
+        prompt, form = await self._chat_prompt(body, messages, body.prompt_field)
         if form.must_call:
             message = "a tool_choice that requires a call is not supported"
             raise Refusal(400, message, param="tool_choice", code="unsupported")
+        if isinstance(body, ResponseBody):
+            return ResponseReply(body, prompt, form, self._model_name, self._vocabulary)
         return ChatReply(body, prompt, form, self._model_name, self._vocabulary)
 
     async def _chat_prompt(
@@ -177,9 +208,7 @@ class _Routes:
             prompt = await self._engine.chat_prompt(messages, chat_template_kwargs=options)
         return prompt, prompt.pop(REPLY)
 
-    async def _read(
-        self, request: Request, kind: type[CompletionBody | ChatBody]
-    ) -> CompletionBody | ChatBody:
+    async def _read(self, request: Request, kind: type[AnyBody]) -> AnyBody:
         # A web page can post other types to a server on loopback without the browser asking it.
         media_type = request.headers.get("content-type", "").partition(";")[0]
         if media_type.strip().lower() != "application/json":
@@ -187,8 +216,6 @@ class _Routes:
         body = parse(kind, await _read_bytes(request, self._max_body_bytes, self._upload_timeout))
         if body.model:
             self._check_model(body.model)
-        if self._max_tokens is not None:
-            body.suggest_max_tokens(self._max_tokens)
         return body
 
     def _check_model(self, name: str) -> None:

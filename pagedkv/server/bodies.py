@@ -33,6 +33,7 @@ IGNORED = {
 TURNED_OFF: dict[str, list[Any]] = {
     "annotations": [[]],
     "bad_words": [[]],
+    "background": [False],
     "best_of": [1],
     "early_stopping": [False],
     "echo": [False],
@@ -49,6 +50,8 @@ TURNED_OFF: dict[str, list[Any]] = {
     "tool_calls": [[]],
     "tool_choice": ["none", "auto"],
     "tools": [[]],
+    "top_logprobs": [0],
+    "truncation": ["disabled"],
     "use_beam_search": [False],
     "verbosity": ["medium"],
 }
@@ -160,6 +163,7 @@ class Body(Addressed, Sampling):
     cache_salt: str | None = None
     return_token_ids: bool = False
     max_tokens: int | None = None
+    prompt_logprobs: int | None = None
 
     def params(self) -> SamplingParams:
         raise NotImplementedError
@@ -175,6 +179,10 @@ class Body(Addressed, Sampling):
 
     def _params(self, **options: Any) -> SamplingParams:
         options |= self.model_dump(include=set(Sampling.model_fields), exclude_none=True)
+        if self.prompt_logprobs is not None:
+            if self.stream:
+                raise Refusal(400, "prompt_logprobs cannot be streamed", param="prompt_logprobs")
+            options["prompt_logprobs"] = self.prompt_logprobs
         if self.logit_bias:
             options["logit_bias"] = {_token_id(key): bias for key, bias in self.logit_bias.items()}
         kind = RequestOutputKind.DELTA if self.stream else RequestOutputKind.FINAL_ONLY
@@ -190,9 +198,12 @@ class CompletionBody(Body):
 
     def params(self) -> SamplingParams:
         prompt_logprobs = self.logprobs if self.echo else None
-        if self.max_tokens == 0:
+        if len({prompt_logprobs, self.prompt_logprobs} - {None}) > 1:
+            message = "prompt_logprobs must equal logprobs, if echo is true"
+            raise Refusal(400, message, param="prompt_logprobs")
+        if self.max_tokens == 0 and self.prompt_logprobs is None:
             if not self.echo:
-                message = "max_tokens must be at least 1, unless echo is true"
+                message = "max_tokens must be at least 1, unless there is echo or prompt_logprobs"
                 raise Refusal(400, message, param="max_tokens")
             prompt_logprobs = self.logprobs or 0  # the engine skips output only for a scored prompt
         return self._params(
@@ -202,7 +213,8 @@ class CompletionBody(Body):
         )
 
     def field_names(self) -> dict[str, str]:
-        return super().field_names() | {"prompt_logprobs": "logprobs"}
+        is_echoed = self.prompt_logprobs is None
+        return super().field_names() | ({"prompt_logprobs": "logprobs"} if is_echoed else {})
 
     def prompts(self) -> list[dict[str, Any]]:
         first = self.prompt[0] if isinstance(self.prompt, list) and self.prompt else None

@@ -1,6 +1,6 @@
 """Send a reply as it is generated, for as long as the client listens."""
 
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator
 
 import anyio
 from fastapi import Request, Response
@@ -10,13 +10,12 @@ from starlette.types import Receive, Scope, Send
 from pagedkv.engine.stream import OutputStream
 from pagedkv.errors import EngineStoppedError
 from pagedkv.server.encoding import in_slices, to_json
-from pagedkv.server.errors import error_body, error_response
+from pagedkv.server.errors import error_response
 from pagedkv.server.metrics import Stopwatch
-from pagedkv.server.replies import Json, Reply
+from pagedkv.server.replies import Reply
 
 # Neither a cache nor nginx should hold events back.
 EVENT_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-DONE = b"data: [DONE]\n\n"
 CLIENT_HAS_LEFT = 499  # nginx's status for it
 
 
@@ -73,23 +72,15 @@ class Delivery(Response):
             async for delta in self._stream:
                 self._stopwatch.observe(delta)
                 await self._reply.note(delta)
-                async for data in in_slices(_encode(self._reply.chunks(delta))):
+                async for data in in_slices(self._reply.events(delta)):
                     yield data
         except EngineStoppedError as error:  # the status has been sent
-            yield b"".join(_encode([error_body(error)])) + DONE
+            yield b"".join(self._reply.error_events(error))
         else:
-            yield b"".join(_encode(self._reply.last_chunks())) + DONE
+            yield b"".join(self._reply.last_events())
 
 
 async def _cancel_on_disconnect(receive: Receive, cancel_scope: anyio.CancelScope) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
     cancel_scope.cancel()
-
-
-def _encode(chunks: Iterable[Json]) -> Iterator[bytes]:
-    for chunk in chunks:
-        yield b"data: "
-        # In ASCII, since some clients also split lines at U+0085 and U+2028.
-        yield from to_json(chunk, ensure_ascii=True)
-        yield b"\n\n"

@@ -42,6 +42,13 @@ def to_json(value: Any, *, ensure_ascii: bool = False) -> Iterator[bytes]:
         yield b"]" + tail
 
 
+def to_event(value: Any) -> Iterator[bytes]:
+    """A server-sent event. It is ASCII, since some clients also end lines at U+0085 and U+2028."""
+    yield b"data: "
+    yield from to_json(value, ensure_ascii=True)
+    yield b"\n\n"
+
+
 async def in_slices(pieces: Iterable[bytes]) -> AsyncIterator[bytes]:
     """Join `pieces` into slices, and let other tasks run after each full one.
 

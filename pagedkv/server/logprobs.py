@@ -117,6 +117,18 @@ def text_logprobs(vocabulary: Vocabulary | None, tokens: Iterable[Scored]) -> di
     }
 
 
+def prompt_logprobs(entries: Iterable[Scores | None]) -> LazyList:
+    """vLLM's layout."""
+
+    def describe(score: Logprob) -> dict[str, Any]:
+        return {"logprob": _finite(score), "rank": score.rank, "decoded_token": score.decoded_token}
+
+    return LazyList(
+        scores and {token_id: describe(score) for token_id, score in scores.items()}
+        for scores in entries
+    )
+
+
 def _spell(vocabulary: Vocabulary | None, token: Scored, token_id: int) -> tuple[str, bytes]:
     """The name and bytes of `token`, or of another that could have stood in its place."""
     if vocabulary is None:

@@ -5,6 +5,7 @@ The long lists in them are lazy, so each object must be written before the next 
 
 import abc
 import collections
+import dataclasses
 import functools
 import itertools
 import time
@@ -22,22 +23,49 @@ from pagedkv.engine.text.alignment import Aligner
 from pagedkv.engine.text.stop import SpecialStops, special_stops
 from pagedkv.engine.text.vocabulary import Vocabulary
 from pagedkv.server.bodies import Body, ChatBody, CompletionBody
-from pagedkv.server.encoding import LazyList
+from pagedkv.server.encoding import LazyList, to_event
+from pagedkv.server.errors import error_body
 from pagedkv.server.logprobs import (
     Echo,
     Scored,
     ScoredChoice,
     chat_logprobs,
     echo_of,
+    prompt_logprobs,
     text_logprobs,
 )
 
 Json = dict[str, Any]
 NO_ECHO = Echo("", [])
+DONE = b"data: [DONE]\n\n"
 
 
 class Reply(abc.ABC):
-    """The answer to one HTTP request. Choice `i * n + j` is completion j of prompt i."""
+    """The answer to one HTTP request, and what the engine is asked for it."""
+
+    prompts: dict[str, Json]  # by request id
+    params: SamplingParams
+
+    @abc.abstractmethod
+    async def note(self, output: RequestOutput) -> None:
+        """Each output comes here before it goes to `whole` or `events`."""
+
+    @abc.abstractmethod
+    def whole(self) -> Json: ...
+
+    @abc.abstractmethod
+    def events(self, delta: RequestOutput) -> Iterator[bytes]: ...
+
+    @abc.abstractmethod
+    def last_events(self) -> Iterator[bytes]: ...
+
+    @abc.abstractmethod
+    def error_events(self, error: Exception) -> Iterator[bytes]:
+        """In place of `last_events`."""
+
+
+class ChoicesReply(Reply):
+    """Choice `i * n + j` is completion j of prompt i."""
 
     id_prefix: str
     whole_object: str
@@ -52,7 +80,7 @@ class Reply(abc.ABC):
         self._head = {"id": reply_id, "created": int(time.time()), "model": model_name}
         self._positions = {f"{reply_id}-{index}": index for index in range(len(prompts))}
         self.prompts = dict(zip(self._positions, prompts, strict=True))
-        self.params: SamplingParams = body.params()
+        self.params = body.params()
         self._first_outputs: dict[str, RequestOutput] = {}
         self._begun_choices: set[int] = set()
         self._scored: dict[int, ScoredChoice] = {}
@@ -60,7 +88,6 @@ class Reply(abc.ABC):
         self._num_prompt_tokens = self._num_cached_tokens = self._num_completion_tokens = 0
 
     async def note(self, output: RequestOutput) -> None:
-        """Each output comes here before it goes to `whole` or `chunks`."""
         if self._first_outputs.setdefault(output.request_id, output) is output:
             self._num_prompt_tokens += len(output.prompt_token_ids)
             self._num_cached_tokens += output.num_cached_tokens
@@ -75,18 +102,23 @@ class Reply(abc.ABC):
             "usage": self._usage(),
         }
 
-    def chunks(self, delta: RequestOutput) -> Iterator[Json]:
+    def events(self, delta: RequestOutput) -> Iterator[bytes]:
         first, options = self._first_outputs[delta.request_id], self._common.stream_options
         for completion in self._in_chunks(delta):
             self._num_completion_tokens += len(completion.token_ids)
             chunk = self._chunk([self._choice(first, completion)])
             if options.include_usage:
                 chunk["usage"] = self._usage() if options.continuous_usage_stats else None
-            yield chunk
+            yield from to_event(chunk)
 
-    def last_chunks(self) -> Iterator[Json]:
+    def last_events(self) -> Iterator[bytes]:
         if self._common.stream_options.include_usage:
-            yield self._chunk([]) | {"usage": self._usage()}
+            yield from to_event(self._chunk([]) | {"usage": self._usage()})
+        yield DONE
+
+    def error_events(self, error: Exception) -> Iterator[bytes]:
+        yield from to_event(error_body(error))
+        yield DONE
 
     def _in_chunks(self, delta: RequestOutput) -> Iterable[CompletionOutput]:
         """What each of the chunks for `delta` holds."""
@@ -123,6 +155,11 @@ class Reply(abc.ABC):
             choice["prompt_token_ids"] = first.prompt_token_ids if begins else None
         return choice
 
+    def _prompt_logprobs(self, first: RequestOutput) -> Json:
+        if self._common.prompt_logprobs is None:
+            return {}
+        return {"prompt_logprobs": prompt_logprobs(first.prompt_logprobs or ())}
+
     def _aligner(self, first: RequestOutput) -> Aligner | None:
         if self._vocabulary is None:
             return None
@@ -146,7 +183,7 @@ class Reply(abc.ABC):
         }
 
 
-class CompletionReply(Reply):
+class CompletionReply(ChoicesReply):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
@@ -157,12 +194,16 @@ class CompletionReply(Reply):
         self._body = body
 
     async def note(self, output: RequestOutput) -> None:
-        if self._body.logprobs is None:
-            output.prompt_logprobs = None
         if self._body.echo and output.request_id not in self._echoes:
-            echo = await anyio.to_thread.run_sync(echo_of, self._vocabulary, output)
+            shown = output
+            if self._body.logprobs is None:
+                shown = dataclasses.replace(output, prompt_logprobs=None)
+            echo = await anyio.to_thread.run_sync(echo_of, self._vocabulary, shown)
             self._echoes[output.request_id] = echo
         await super().note(output)
+
+    def _choice(self, first: RequestOutput, completion: CompletionOutput) -> Json:
+        return super()._choice(first, completion) | self._prompt_logprobs(first)
 
     def _content(
         self, part: CompletionOutput, echo: str, tokens: Iterable[Scored] | None, *, begins: bool
@@ -171,7 +212,7 @@ class CompletionReply(Reply):
         return {"text": echo + part.text, "logprobs": logprobs, "finish_reason": part.finish_reason}
 
 
-class ChatReply(Reply):
+class ChatReply(ChoicesReply):
     id_prefix = "chatcmpl"
     whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
 
@@ -196,6 +237,10 @@ class ChatReply(Reply):
                 lambda: [self._form.parse(each.text, each.finish_reason) for each in output.outputs]
             )
         await super().note(output)
+
+    def whole(self) -> Json:
+        [final] = self._first_outputs.values()
+        return super().whole() | self._prompt_logprobs(final)
 
     def _in_chunks(self, delta: RequestOutput) -> Iterable[CompletionOutput]:
         """OpenAI's client needs the choices to begin in order, each with only its role."""

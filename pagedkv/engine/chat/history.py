@@ -89,6 +89,21 @@ def with_short_ids(messages: list[Message]) -> list[Message]:
     ]
 
 
+def with_names_first(messages: list[Message]) -> list[Message]:
+    """As models write calls. OpenAI's client sorts the keys, and some templates keep its order."""
+
+    def ordered(call: dict[str, Any]) -> dict[str, Any]:
+        function = {"name": None} | function_of(call)
+        return call | {"function": function} if "function" in call else function
+
+    return [
+        message | {"tool_calls": [*map(ordered, message["tool_calls"])]}
+        if "tool_calls" in message
+        else message
+        for message in messages
+    ]
+
+
 def with_thinking_in(field: str, messages: list[Message], *, is_harmony: bool) -> list[Message]:
     """Clients and templates each have their own name for it.
 

@@ -72,6 +72,7 @@ class ReplyFormat:
             is_harmony = self.call_format == "openai"
             field = dialect.thinking_field
             messages = history.with_thinking_in(field, messages, is_harmony=is_harmony)
+            messages = history.with_names_first(messages)
         if any("tool_calls" in message for message in messages):
             if self._is_prompted or not dialect.writes_calls:
                 messages = history.with_calls_as_text(messages)
