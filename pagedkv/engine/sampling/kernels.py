@@ -44,7 +44,7 @@ MIX_SECOND = tl.constexpr(layout.MIX_SECOND)
 INFINITY = tl.constexpr(float("inf"))
 
 
-@triton.jit(do_not_specialize_on_alignment=["rows"])
+@triton.jit(do_not_specialize_on_alignment=["rows", "mask_bits", "mask_indices"])
 def summarise_tiles(
     logits: tl.tensor,
     logits_stride: tl.tensor,
@@ -53,6 +53,8 @@ def summarise_tiles(
     marks: tl.tensor,
     biases: tl.tensor,
     summaries: tl.tensor,  # [batch, tiles, 2]
+    mask_bits: tl.tensor,  # [masks, words], or None, which compiles all use of masks away
+    mask_indices: tl.tensor,
     VOCAB: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -65,6 +67,8 @@ def summarise_tiles(
         return
     settings += row * NUM_COLUMNS
     source = (logits + line * logits_stride, marks + row * VOCAB, biases + row * NUM_BIAS_SLOTS)
+    if mask_bits is not None:
+        source = _with_mask(source, mask_bits, mask_indices + line, VOCAB)
     inverse_temperature = _load_float(settings + INVERSE_TEMPERATURE)
 
     values = _load_logits(source, settings, tile * TILE + tl.arange(0, TILE), VOCAB)
@@ -75,7 +79,7 @@ def summarise_tiles(
     tl.store(summary + 1, mass)
 
 
-@triton.jit(do_not_specialize_on_alignment=["rows"])
+@triton.jit(do_not_specialize_on_alignment=["rows", "mask_bits", "mask_indices"])
 def choose_tokens(
     logits: tl.tensor,
     logits_stride: tl.tensor,
@@ -84,6 +88,8 @@ def choose_tokens(
     marks: tl.tensor,
     biases: tl.tensor,
     summaries: tl.tensor,
+    mask_bits: tl.tensor,
+    mask_indices: tl.tensor,
     candidate_scores: tl.tensor,  # [batch, vocab] of scratch space
     candidate_ids: tl.tensor,
     tokens: tl.tensor,
@@ -103,6 +109,8 @@ def choose_tokens(
     settings += row * NUM_COLUMNS
     marks += row * VOCAB
     source = (logits + line * logits_stride, marks, biases + row * NUM_BIAS_SLOTS)
+    if mask_bits is not None:
+        source = _with_mask(source, mask_bits, mask_indices + line, VOCAB)
     inverse_temperature = _load_float(settings + INVERSE_TEMPERATURE)
     position = tl.load(settings + POSITION)
     key = _noise_key(settings, position)
@@ -140,17 +148,32 @@ def choose_tokens(
 
 
 @triton.jit
+def _with_mask(
+    source: tl.tuple, mask_bits: tl.tensor, mask_index: tl.tensor, VOCAB: tl.constexpr
+) -> tl.tuple:
+    index = tl.load(mask_index).to(tl.int64)
+    return source[0], source[1], source[2], mask_bits + index * ((VOCAB + 31) // 32), index >= 0
+
+
+@triton.jit
 def _load_logits(
     source: tl.tuple, settings: tl.tensor, token_ids: tl.tensor, VOCAB: tl.constexpr
 ) -> tl.tensor:
-    """A row's logits after biases, min_tokens and penalties: never NaN or +inf."""
-    logits, marks, biases = source
+    """A row's logits after biases, min_tokens, penalties and its mask: never NaN or +inf."""
+    logits, marks, biases = source[0], source[1], source[2]
     values = tl.load(logits + token_ids, mask=token_ids < VOCAB, other=-INFINITY).to(tl.float32)
     if tl.load(settings + IS_ADJUSTED) != 0:
         mark = tl.load(marks + token_ids, mask=token_ids < VOCAB, other=0)
         if tl.max(mark.to(tl.uint32)) != 0:  # most tiles hold no marked token
             values = _adjust(values, mark, biases, settings)
-    return tl.where(values > -INFINITY, tl.minimum(values, LARGEST_LOGIT), -INFINITY)
+    values = tl.where(values > -INFINITY, tl.minimum(values, LARGEST_LOGIT), -INFINITY)
+    if len(source) > 3:
+        bits, has_mask = source[3], source[4]
+        words = tl.load(bits + (token_ids >> 5), mask=has_mask & (token_ids < VOCAB), other=0)
+        is_allowed = ((words >> (token_ids & 31)) & 1) != 0
+        masked = tl.where(is_allowed, tl.maximum(values, -LARGEST_LOGIT), -INFINITY)
+        values = tl.where(has_mask, masked, values)
+    return values
 
 
 @triton.jit

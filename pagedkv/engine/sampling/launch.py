@@ -4,7 +4,7 @@ import torch
 import triton
 
 from pagedkv.engine.sampling import kernels, layout
-from pagedkv.engine.sampling.rows import RowTables
+from pagedkv.engine.sampling.rows import Masks, RowTables
 from pagedkv.gpu import runtime
 
 SUMMARY_WARPS = 4
@@ -23,13 +23,15 @@ class KernelSampler:
         self._candidate_scores = torch.empty_like(tables.marks, dtype=torch.float32)
         self._candidate_ids = torch.empty_like(tables.marks)
 
-    def __call__(self, logits: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    def __call__(
+        self, logits: torch.Tensor, rows: torch.Tensor, masks: Masks | None
+    ) -> torch.Tensor:
         tables, device, batch = self._tables, logits.device, len(rows)
         if logits.stride(1) != 1:
             logits = logits.contiguous()
         tokens = torch.empty(batch, dtype=torch.int64, device=device)
         state = (tables.settings, tables.marks, tables.biases, self._summaries)
-        arguments = (logits, logits.stride(0), rows.contiguous(), *state)
+        arguments = (logits, logits.stride(0), rows.contiguous(), *state, *(masks or (None, None)))
         constants = {
             "VOCAB": tables.vocab_size,
             "PDL": runtime.hardware(device).has_pdl,

@@ -40,7 +40,9 @@ COUNT_MASK = 2**20 - 1
 COUNT_ONE = 1 << COUNT_SHIFT
 
 TILE = 2048  # tokens; part of the definition of the noise, so not a setting to tune per card
-LARGEST_LOGIT = 1e30  # stands in for +inf, so that subtracting the maximum gives no NaN
+# It stands in for +inf, so that subtracting the maximum gives no NaN. Its negative stands in for
+# -inf where a mask allows the token, so that a masked token cannot tie with that one.
+LARGEST_LOGIT = 1e30
 # A token this far below the best one, in log-probability, is out of the noise's reach (19.5).
 LOWEST_SCORE = -32.0
 

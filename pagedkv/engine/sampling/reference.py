@@ -9,7 +9,7 @@ import torch
 
 from pagedkv.engine.sampling import layout
 from pagedkv.engine.sampling.layout import TILE, Column
-from pagedkv.engine.sampling.rows import RowTables
+from pagedkv.engine.sampling.rows import Masks, RowTables
 
 _LOW_32 = 2**32 - 1
 
@@ -18,7 +18,9 @@ class TorchSampler:
     def __init__(self, tables: RowTables) -> None:
         self._tables = tables
 
-    def __call__(self, logits: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    def __call__(
+        self, logits: torch.Tensor, rows: torch.Tensor, masks: Masks | None
+    ) -> torch.Tensor:
         tokens = torch.zeros_like(rows, dtype=torch.int64)
         (lines,) = torch.where(rows >= 0)
         rows = rows[lines].long()
@@ -31,6 +33,8 @@ class TorchSampler:
             (marked,) = torch.where(self._tables.marks[row])
             logits[line, marked] = self._adjust(logits[line, marked], row, marked)
         logits.nan_to_num_(-math.inf, math.inf, -math.inf).clamp_(max=layout.LARGEST_LOGIT)
+        if masks is not None:
+            _apply_masks(logits, masks.bits, masks.indices[lines])
         chosen = _choose(logits, settings)
 
         self._tables.settings[rows, Column.POSITION] += 1
@@ -53,6 +57,14 @@ class TorchSampler:
         logits = torch.where(((marks & layout.IN_PROMPT) != 0) | (counts > 0), penalised, logits)
         logits -= floats[Column.FREQUENCY_PENALTY] * counts
         return logits - floats[Column.PRESENCE_PENALTY] * (counts > 0)
+
+
+def _apply_masks(logits: torch.Tensor, bits: torch.Tensor, indices: torch.Tensor) -> None:
+    masked = _lines_with(indices >= 0)
+    shifts = torch.arange(32, dtype=torch.int32, device=bits.device)
+    is_allowed = ((bits[indices[masked], :, None] >> shifts) & 1).flatten(1)[:, : logits.shape[1]]
+    lifted = logits[masked].clamp_(min=-layout.LARGEST_LOGIT)
+    logits[masked] = lifted.masked_fill_(is_allowed == 0, -math.inf)
 
 
 def _choose(logits: torch.Tensor, settings: torch.Tensor) -> torch.Tensor:

@@ -28,6 +28,13 @@ class RowSetup(NamedTuple):
     ending_token_ids: Collection[int] = ()  # masked until there are min_tokens
 
 
+class Masks(NamedTuple):
+    """Which tokens the lines of a step may get. Token t is bit `t % 32` of word `t // 32`."""
+
+    bits: torch.Tensor  # [masks, words]; each that is used allows at least one token
+    indices: torch.Tensor  # [batch]; each line's mask, or -1 for none
+
+
 class RowTables:
     """Tensors that never move, so that a CUDA graph can read them. `layout` gives the formats."""
 

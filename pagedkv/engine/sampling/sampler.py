@@ -6,7 +6,7 @@ import torch
 
 from pagedkv.engine.sampling import reference
 from pagedkv.engine.sampling.layout import Column
-from pagedkv.engine.sampling.rows import RowSetup, RowTables
+from pagedkv.engine.sampling.rows import Masks, RowSetup, RowTables
 from pagedkv.errors import InvalidArgumentError
 from pagedkv.gpu import runtime
 
@@ -32,7 +32,7 @@ class Sampler:
             use_triton = runtime.has_triton(device)
         self._num_rows = num_rows
         self._tables = RowTables(num_rows, vocab_size, device)
-        self._sample: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+        self._sample: Callable[[torch.Tensor, torch.Tensor, Masks | None], torch.Tensor]
         if use_triton:
             from pagedkv.engine.sampling.launch import KernelSampler
 
@@ -53,11 +53,16 @@ class Sampler:
         keys = self._tables.settings[:, Column.KEY_LOW : Column.KEY_HIGH + 1]
         return keys.index_select(0, rows).view(torch.int64)[:, 0]
 
-    def sample(self, logits: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    def sample(
+        self, logits: torch.Tensor, rows: torch.Tensor, *, masks: Masks | None = None
+    ) -> torch.Tensor:
         """One int64 token for each line of `logits` [batch, vocab], which stays unchanged.
 
         `rows` [batch] says whose each line is, and names a row at most once. Row -1 is padding: it
         gets token 0 and changes nothing. The result is a valid id even if the logits are NaN.
+
+        A line with a mask gets a token that the mask allows, even if the row's options or the
+        logits rule all of those out. The filters see only those tokens.
         """
         vocab_size = self._tables.vocab_size
         if logits.ndim != 2 or logits.shape[1] != vocab_size or len(logits) > self._num_rows:
@@ -68,6 +73,19 @@ class Sampler:
             raise InvalidArgumentError("rows must hold an int32 or int64 for each line of logits")
         if not logits.device == rows.device == self._tables.settings.device:
             raise InvalidArgumentError(f"logits and rows must be on {self._tables.device}")
+        if masks is not None:
+            self._check_masks(masks, rows)
         if len(rows) == 0:
             return rows.long()
-        return self._sample(logits, rows)
+        return self._sample(logits, rows, masks)
+
+    def _check_masks(self, masks: Masks, rows: torch.Tensor) -> None:
+        bits, indices = masks
+        num_words = -(-self._tables.vocab_size // 32)
+        if bits.shape[1:] != (num_words,) or not len(bits) or indices.shape != rows.shape:
+            raise InvalidArgumentError(
+                f"masks must have bits [at least 1, {num_words}], and an index for each line"
+            )
+        for each in masks:
+            if each.dtype != torch.int32 or each.device != rows.device or not each.is_contiguous():
+                raise InvalidArgumentError(f"masks must be contiguous int32 on {rows.device}")
