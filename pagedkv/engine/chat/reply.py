@@ -8,11 +8,13 @@ from typing import Any
 from pagedkv.engine.chat import formats, history
 from pagedkv.engine.chat.dialect import Dialect
 from pagedkv.engine.chat.formats import CALL_FORMATS, MISTRAL_TAGS, THINK_TAGS
+from pagedkv.engine.chat.grammar import ReplyGrammar
 from pagedkv.engine.chat.messages import Message
 from pagedkv.engine.chat.pieces import Piece, Writer, fields_of
 from pagedkv.engine.chat.source import Source, Waiting
 from pagedkv.engine.chat.tools import read_choice, read_tools
 from pagedkv.engine.sampling import SamplingParams
+from pagedkv.engine.structured import StructuredOutputsParams
 from pagedkv.errors import InvalidArgumentError
 
 REPLY = "pagedkv.reply"  # a key that no template's variable can have
@@ -25,12 +27,14 @@ REASONING_PARSERS = ("auto", *_TAGS, _HARMONY)
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ReplyOptions:
-    """A reply is taken apart if there are tools or a `reasoning_parser`."""
+    """A reply is taken apart if there are tools, an `answer` or a `reasoning_parser`."""
 
     tool_choice: Any = None
     parallel_tool_calls: bool = True
     tool_call_parser: str = "auto"
     reasoning_parser: str | None = None
+    answer: StructuredOutputsParams | None = None  # what the content must be, if there is no call
+    enforces_strict: bool = False  # a tool's `strict` puts the reply under a grammar
 
     def __post_init__(self) -> None:
         for name, value, known in [
@@ -52,13 +56,16 @@ class ReplyFormat:
         self.dialect = dialect
         self.tools = {tool.name: tool for tool in allowed}
         self.max_calls = math.inf if options.parallel_tool_calls else 1
-        self.is_parsed = bool(offered or options.reasoning_parser)
+        self.is_parsed = bool(offered or options.answer or options.reasoning_parser)
         self.tags = _TAGS.get(options.reasoning_parser or "", dialect.thinking_tags)
         self.call_format: str | None = None  # a key of CALL_FORMATS
         self.is_thinking = False  # the prompt has begun the thinking
         self.is_answering = False  # the prompt has ended the thinking, or begun the answer
         self._is_prompted = self._uses_transformers = False
         self._prompt = ""
+        self._answer = options.answer
+        is_strict = options.enforces_strict and any(tool.is_strict for tool in allowed)
+        self._constrains_calls = bool(allowed and (self.must_call or is_strict or options.answer))
         if self.is_parsed:
             self._choose_format(options)
 
@@ -114,6 +121,24 @@ class ReplyFormat:
             params.stop_token_ids = [*(params.stop_token_ids or ()), ending]
         return params
 
+    def structured_outputs(self) -> StructuredOutputsParams | None:
+        """The grammar of the whole reply, if it needs one. Its thinking is free."""
+        if self._answer is None and not self._constrains_calls:
+            return None
+        if self._constrains_calls and self.is_answering and self.call_format == "openai":
+            raise InvalidArgumentError("tool_choice: a continued message cannot hold a call")
+        grammar, options = ReplyGrammar(self.dialect, self.call_format), []
+        thinking = (
+            "" if self.is_answering else grammar.thinking(self.tags, has_begun=self.is_thinking)
+        )
+        is_free = self._answer is None and not self.must_call
+        if self.tools:
+            tools, may_be_many = list(self.tools.values()), self.max_calls > 1
+            options.append(grammar.calls(tools, may_be_many=may_be_many, may_follow_text=is_free))
+        if not self.must_call:
+            options.append(grammar.answer(is_free=is_free, has_begun=self.is_answering))
+        return grammar.whole(thinking, options, None if self.must_call else self._answer)
+
     def parser(self) -> "ReplyParser":
         """For one completion."""
         source, out = Source(), Writer(self.max_calls)
@@ -139,9 +164,11 @@ class ReplyFormat:
         self.call_format = dialect.call_format if name in ("auto", PROMPTED) else name
         if self.tools and name in ("auto", "hermes", PROMPTED):
             self._is_prompted = name == PROMPTED or not dialect.shows_tools
-        if self._is_prompted:
+        # A grammar needs a format that we know, and one in which arguments are JSON.
+        self._is_prompted |= self._constrains_calls and self.call_format is None
+        if self._is_prompted or (self._constrains_calls and self.call_format == "qwen3_xml"):
             self.call_format = "hermes"
-        elif dialect.response_template is not None and not is_chosen:
+        elif dialect.response_template is not None and not (is_chosen or self._constrains_calls):
             self._uses_transformers = True
         elif self.tools and self.call_format is None:
             raise InvalidArgumentError(
