@@ -307,6 +307,14 @@ def test_tools_are_described_to_a_model_that_has_no_system_role():
     assert " ".join(re.findall("days|Rain|Oslo|Noon|Thanks", text)) == "days Rain Oslo Noon Thanks"
 
 
+def test_a_system_message_is_not_lost_after_a_result():
+    tokenizer = make_tokenizer("mistral")
+    only_for_users = "in messages if m.role != 'system' or messages[-1].role == 'user' %}"
+    tokenizer.chat_template = tokenizer.chat_template.replace("in messages %}", only_for_users)
+    messages = [{"role": "system", "content": "Be brief"}, *HISTORY[:-1]]
+    assert "user: Be brief\n\nRain?" in ask(tokenizer, messages)[0]["prompt"]
+
+
 def test_only_the_tools_that_may_be_called_are_shown():
     def shown(choice):
         text = ask(tokenizer_of("hermes"), tool_choice=choice)[0]["prompt"]

@@ -98,6 +98,7 @@ def test_or_if_the_server_has_a_reasoning_parser():
             assert summary(choice.message.to_dict()) == ("Hm", "So", [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ["OpenAIChatModel", "OpenAIResponsesModel"])
 @pytest.mark.parametrize("stream", [False, True])
 def test_pydantic_ai_completes_a_tool_loop(live, route, stream):

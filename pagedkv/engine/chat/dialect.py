@@ -13,6 +13,7 @@ SHORT_ID_LENGTH = 9  # the only one that Mistral's templates take
 THINKING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
 _SAMPLE = "sample_call"
+_RULE = {"role": "system", "content": "sample_rule"}
 _QUESTION = {"role": "user", "content": "Why?"}
 _PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "A word"}}}
 _FUNCTION = {"name": "sample_tool", "description": "A tool", "parameters": _PARAMETERS}
@@ -40,7 +41,13 @@ class Dialect:
 
     @functools.cached_property
     def takes_system(self) -> bool:
-        return "sample_rule" in self._try([{"role": "system", "content": "sample_rule"}, _QUESTION])
+        return _RULE["content"] in self._try([_RULE, _QUESTION])
+
+    @functools.cached_property
+    def drops_system_after_results(self) -> bool:
+        """Mistral's older templates write it only if a user's message is the last."""
+        text = self._try([_RULE, *_exchange(1, SHORT_ID_LENGTH)])
+        return bool(text) and _RULE["content"] not in text
 
     @functools.cached_property
     def writes_calls(self) -> bool:

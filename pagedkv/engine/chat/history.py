@@ -31,6 +31,17 @@ def with_tools_described(
     return [first | {"content": f"{text}\n\n{first['content'] or ''}"}, *rest]
 
 
+def with_system_as_users(messages: list[Message]) -> list[Message]:
+    """The system message goes before the text of the user's last."""
+    first, *rest = messages
+    users = [index for index, message in enumerate(rest) if message["role"] == "user"]
+    if first["role"] not in ("system", "developer") or not users:
+        return messages
+    last = rest[users[-1]]
+    rest[users[-1]] = last | {"content": f"{first['content']}\n\n{last['content'] or ''}"}
+    return rest
+
+
 def with_calls_as_text(messages: list[Message]) -> list[Message]:
     """Results become a user's text, in one turn, since some templates need turns to alternate."""
     rewritten: list[Message] = []

@@ -85,6 +85,8 @@ class ReplyFormat:
                 messages = history.with_calls_as_text(messages)
             if not dialect.takes_parallel_calls:
                 messages = history.with_one_call_a_turn(messages)
+            if messages[-1]["role"] == "tool" and dialect.drops_system_after_results:
+                messages = history.with_system_as_users(messages)
             if not dialect.takes_any_id:
                 messages = history.with_short_ids(messages)
         if self._is_prompted:
@@ -109,10 +111,10 @@ class ReplyFormat:
             self.parser()  # a faulty response_template is refused before any work
 
     def sampling_params(self, params: SamplingParams) -> SamplingParams:
-        """A copy under which the format's markers reach the text, and a call ends the turn."""
-        params, dialect = params.clone(), self.dialect
+        """Those under which the format's markers reach the text, and a call ends the turn."""
         if not self.is_parsed:
             return params
+        params, dialect = params.clone(), self.dialect
         markers = CALL_FORMATS[self.call_format].markers if self.call_format else ()
         if self._uses_transformers or dialect.special_tokens & {*markers, *(self.tags or ())}:
             params.skip_special_tokens = False

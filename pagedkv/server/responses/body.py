@@ -107,7 +107,7 @@ def _plain(part: Any) -> Any:
 
 def _append(messages: list[Message], new: Message) -> None:
     """One turn of the assistant's is several items, and many templates take one system message."""
-    last = messages[-1] if messages else {"role": None}
+    last: Message = messages[-1] if messages else {"role": None}
     is_preamble = len(messages) == 1 and {last["role"], new["role"]} <= {"system", "developer"}
     if not is_preamble and not last["role"] == new["role"] == "assistant":
         messages.append(new)

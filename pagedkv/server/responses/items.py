@@ -64,7 +64,7 @@ class _TextItem:
             self._part = {"type": "reasoning_text"}
         self._index = index
         self._place: Json = {"item_id": self._item["id"], "output_index": index, "content_index": 0}
-        self._about_text = self._place | ({"logprobs": []} if kind == CONTENT else {})
+        self._about_text: Json = self._place | ({"logprobs": []} if kind == CONTENT else {})
 
     def begin(self) -> Iterator[Event]:
         empty = self._item | {"status": "in_progress", "content": []}

@@ -41,7 +41,11 @@ def reply_format(dialect, tools=TOOLS, **options):
     return ask(loop_of(dialect).tokenizer, tools=tools, enforces_strict=True, **options)[1]
 
 
-@pytest.mark.parametrize("dialect", DIALECTS)
+SOME = ("hermes", "llama3_json", "mistral", "openai")
+OTHERS = [pytest.param(name, marks=pytest.mark.slow) for name in DIALECTS if name not in SOME]
+
+
+@pytest.mark.parametrize("dialect", [*SOME, *OTHERS])
 def test_a_required_call_always_parses_and_suits_its_tool(dialect):
     named = {"type": "function", "function": {"name": "get.all"}}
     for options, names in [
