@@ -26,6 +26,7 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from pagedkv import LLM, SamplingParams
+from pagedkv.engine.chat.reply import REPLY, ReplyOptions
 
 MAX_BODY_BYTES = 16_384
 # Room for about a dozen requests, so that sequences are preempted all the time.
@@ -35,6 +36,8 @@ MAX_GROWTH_MIB = 8.0  # after three tenths of the requests, in which the allocat
 NUM_CASES = 400
 TIMEOUT_SECONDS = 300
 PREFIXES = ["", "You are a patient teacher of arithmetic. ", "Résumé, 履歴書 and a rocket 🚀: "]
+TOOLS = [{"type": "function", "function": {"name": "add"}}]
+CHAT_EVERY = 8  # one case in so many is a chat with tools
 BAD_BODIES: list[tuple[bytes, int]] = [
     (b'{"prompt": ""}', 400),
     (b'{"prompt": [-1]}', 400),
@@ -46,6 +49,7 @@ BAD_BODIES: list[tuple[bytes, int]] = [
     (b'{"prompt": "%b"}' % (b"a" * 1500), 400),  # within the model's limit, but not the pool's
     (b'{"prompt": "%b"}' % (b"a" * MAX_BODY_BYTES), 413),
     (b'{"prompt": ', 400),
+    (b'{"messages": [{"role": "user", "content": "a"}], "tools": [{"name": ""}]}', 400),
 ]
 
 
@@ -133,14 +137,22 @@ def make_cases(count: int, device: str) -> list[Case]:
         for index in range(count)
     ]
     llm = LLM("toy", device=device, num_blocks=1024, block_size=16)
-    outputs = llm.generate(prompts, [SamplingParams(**each) for each in options], use_tqdm=False)
+    asked: list[dict[str, Any]] = [{"prompt": prompt} for prompt in prompts]
+    inputs = list(asked)
+    for index in range(0, count, CHAT_EVERY):
+        messages = [{"role": "user", "content": prompts[index]}]
+        asked[index] = {"messages": messages, "tools": TOOLS}
+        variables = {"tools": TOOLS, REPLY: ReplyOptions()}
+        inputs[index] = llm.llm_engine.chat_prompt(messages, chat_template_kwargs=variables)
+        del inputs[index][REPLY]  # the toy model calls nothing, so all of its text is content
+    outputs = llm.generate(inputs, [SamplingParams(**each) for each in options], use_tqdm=False)
     llm.shutdown()
     return [
         Case(
-            {"prompt": prompt, "return_token_ids": True, **each},
+            {**fields, "return_token_ids": True, **each},
             [(completion.text, completion.token_ids) for completion in output.outputs],
         )
-        for prompt, each, output in zip(prompts, options, outputs, strict=True)
+        for fields, each, output in zip(asked, options, outputs, strict=True)
     ]
 
 
@@ -185,7 +197,8 @@ def _visit(server: RunningServer, cases: list[Case], index: int) -> str:
 
 
 def _post(connection: http.client.HTTPConnection, body: bytes) -> None:
-    connection.request("POST", "/v1/completions", body, {"Content-Type": "application/json"})
+    path = "/v1/chat/completions" if b'"messages"' in body else "/v1/completions"
+    connection.request("POST", path, body, {"Content-Type": "application/json"})
 
 
 def _ask(connection: http.client.HTTPConnection, fields: dict[str, Any], case: Case) -> str:
@@ -202,7 +215,9 @@ def _ask(connection: http.client.HTTPConnection, fields: dict[str, Any], case: C
     for part in parts:
         for choice in json.loads(part).get("choices", []):
             text, token_ids = answer[choice["index"]]
-            answer[choice["index"]] = text + choice["text"], token_ids + choice["token_ids"]
+            message = choice.get("message") or choice.get("delta") or {}
+            text += choice.get("text") or message.get("content") or ""
+            answer[choice["index"]] = text, token_ids + choice["token_ids"]
     return "answered" if answer == case.expected else f"a wrong answer to {case.fields}"
 
 
