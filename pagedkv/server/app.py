@@ -26,6 +26,7 @@ from pagedkv.server.bodies import Addressed, Body, ChatBody, CompletionBody, Con
 from pagedkv.server.delivery import Delivery
 from pagedkv.server.errors import EXPECTED_ERRORS, Refusal, blaming, error_response
 from pagedkv.server.metrics import Metrics, Stopwatch
+from pagedkv.server.pacing import Pace
 from pagedkv.server.replies import ChatReply, CompletionReply, Reply
 from pagedkv.server.responses.body import ResponseBody
 from pagedkv.server.responses.reply import ResponseReply
@@ -111,6 +112,7 @@ class _Routes:
         self._max_body_bytes = max_body_bytes
         self._upload_timeout = upload_timeout
         self._parsers = parsers
+        self._pace = Pace()
         self._metrics = Metrics(engine, model_name)
         tokenizer = engine.get_tokenizer()
         self._vocabulary = None if tokenizer is None else Vocabulary(tokenizer)
@@ -183,7 +185,7 @@ class _Routes:
                     for request_id, prompt in reply.prompts.items()
                 }
                 stream = await self._engine.submit(salted, reply.params, priority=body.priority)
-        return Delivery(stream, reply, stopwatch, as_events=body.stream)
+        return Delivery(stream, reply, stopwatch, pace=self._pace if body.stream else None)
 
     async def _begin_reply(self, body: Body) -> Reply:
         if isinstance(body, CompletionBody):

@@ -1,6 +1,6 @@
 """Send a reply as it is generated, for as long as the client listens."""
 
-from collections.abc import AsyncIterator
+import asyncio
 
 import anyio
 from fastapi import Request, Response
@@ -12,10 +12,14 @@ from pagedkv.errors import EngineStoppedError
 from pagedkv.server.encoding import in_slices, to_json
 from pagedkv.server.errors import error_response
 from pagedkv.server.metrics import Stopwatch
+from pagedkv.server.pacing import Pace
 from pagedkv.server.replies import Reply
 
-# Neither a cache nor nginx should hold events back.
-EVENT_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+EVENT_HEADERS = (
+    (b"cache-control", b"no-cache"),  # neither a cache nor nginx should hold events back
+    (b"x-accel-buffering", b"no"),
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+)
 CLIENT_HAS_LEFT = 499  # nginx's status for it
 
 
@@ -27,13 +31,14 @@ class Delivery(Response):
     """
 
     def __init__(
-        self, stream: OutputStream, reply: Reply, stopwatch: Stopwatch, *, as_events: bool
+        self, stream: OutputStream, reply: Reply, stopwatch: Stopwatch, *, pace: Pace | None
     ) -> None:
+        """With a `pace` the reply goes out as events."""
         super().__init__()
         self._stream = stream
         self._reply = reply
         self._stopwatch = stopwatch
-        self._as_events = as_events
+        self._pace = pace
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # Nobody gets this one, but a host app's middleware raises if there is no response at all.
@@ -41,17 +46,15 @@ class Delivery(Response):
         with self._stream:
             async with anyio.create_task_group() as group:
                 group.start_soon(_cancel_on_disconnect, receive, group.cancel_scope)
-                if self._as_events:
-                    events = StreamingResponse(
-                        self._events(), headers=EVENT_HEADERS, media_type="text/event-stream"
-                    )
-                    await events.stream_response(send)
+                if self._pace is not None:
+                    with self._pace.counting(self):
+                        await self._send_events(self._pace, send)
                 else:
                     whole = await self._whole(scope)
                 group.cancel_scope.cancel()
         if isinstance(whole, StreamingResponse):
             await whole.stream_response(send)
-        elif not self._as_events:
+        elif self._pace is None:
             await whole(scope, receive, send)
 
     async def _whole(self, scope: Scope) -> Response:
@@ -67,17 +70,26 @@ class Delivery(Response):
         headers = {"Content-Length": str(sum(map(len, slices)))}
         return StreamingResponse(in_slices(slices), headers=headers, media_type="application/json")
 
-    async def _events(self) -> AsyncIterator[bytes]:
+    async def _send_events(self, pace: Pace, send: Send) -> None:
+        """It calls `send` itself, since a generator in between would slow each event."""
+        await send({"type": "http.response.start", "status": 200, "headers": [*EVENT_HEADERS]})
         try:
             async for delta in self._stream:
                 self._stopwatch.observe(delta)
                 await self._reply.note(delta)
-                async for data in in_slices(self._reply.events(delta)):
-                    yield data
+                if event := self._reply.plain_event(delta):
+                    await send({"type": "http.response.body", "body": event, "more_body": True})
+                else:
+                    async for data in in_slices(self._reply.events(delta)):
+                        await send({"type": "http.response.body", "body": data, "more_body": True})
+                # With several prompts, each pause would hold up the others' outputs too.
+                if len(self._reply.prompts) == 1 and not delta.finished and (seconds := pace.pause):
+                    await asyncio.sleep(seconds)
         except EngineStoppedError as error:  # the status has been sent
-            yield b"".join(self._reply.error_events(error))
+            last = self._reply.error_events(error)
         else:
-            yield b"".join(self._reply.last_events())
+            last = self._reply.last_events()
+        await send({"type": "http.response.body", "body": b"".join(last), "more_body": False})
 
 
 async def _cancel_on_disconnect(receive: Receive, cancel_scope: anyio.CancelScope) -> None:

@@ -2,7 +2,7 @@
 
 import asyncio
 import secrets
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from typing import Any
 
 import pydantic_core
@@ -47,6 +47,16 @@ def to_event(value: Any) -> Iterator[bytes]:
     yield b"data: "
     yield from to_json(value, ensure_ascii=True)
     yield b"\n\n"
+
+
+class EventTemplate:
+    """Events that differ only in one text, and so are written but for that text only once."""
+
+    def __init__(self, make: Callable[[str], Any]) -> None:
+        self._head, self._tail = b"".join(to_event(make(_GAP))).split(_QUOTED_GAP)
+
+    def fill(self, text: str) -> bytes:
+        return self._head + pydantic_core.to_json(text, ensure_ascii=True) + self._tail
 
 
 async def in_slices(pieces: Iterable[bytes]) -> AsyncIterator[bytes]:

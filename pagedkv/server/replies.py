@@ -23,7 +23,7 @@ from pagedkv.engine.text.alignment import Aligner
 from pagedkv.engine.text.stop import SpecialStops, special_stops
 from pagedkv.engine.text.vocabulary import Vocabulary
 from pagedkv.server.bodies import Body, ChatBody, CompletionBody
-from pagedkv.server.encoding import LazyList, to_event
+from pagedkv.server.encoding import EventTemplate, LazyList, to_event
 from pagedkv.server.errors import error_body
 from pagedkv.server.logprobs import (
     Echo,
@@ -56,6 +56,10 @@ class Reply(abc.ABC):
     @abc.abstractmethod
     def events(self, delta: RequestOutput) -> Iterator[bytes]: ...
 
+    def plain_event(self, delta: RequestOutput) -> bytes | None:
+        """A faster way to all of `events`, if there is one."""
+        return None
+
     @abc.abstractmethod
     def last_events(self) -> Iterator[bytes]: ...
 
@@ -86,6 +90,11 @@ class ChoicesReply(Reply):
         self._scored: dict[int, ScoredChoice] = {}
         self._echoes: dict[str, Echo] = {}
         self._num_prompt_tokens = self._num_cached_tokens = self._num_completion_tokens = 0
+        # Whether nothing but text changes between a choice's first event and its last.
+        self._is_plain = self.params.logprobs is None and not (
+            body.return_token_ids or body.stream_options.continuous_usage_stats
+        )
+        self._templates: dict[int, EventTemplate] = {}
 
     async def note(self, output: RequestOutput) -> None:
         if self._first_outputs.setdefault(output.request_id, output) is output:
@@ -103,13 +112,23 @@ class ChoicesReply(Reply):
         }
 
     def events(self, delta: RequestOutput) -> Iterator[bytes]:
-        first, options = self._first_outputs[delta.request_id], self._common.stream_options
         for completion in self._in_chunks(delta):
             self._num_completion_tokens += len(completion.token_ids)
-            chunk = self._chunk([self._choice(first, completion)])
-            if options.include_usage:
-                chunk["usage"] = self._usage() if options.continuous_usage_stats else None
-            yield from to_event(chunk)
+            yield from to_event(self._chunk_of(delta.request_id, completion))
+
+    def plain_event(self, delta: RequestOutput) -> bytes | None:
+        if not self._is_plain or len(delta.outputs) != 1:
+            return None
+        [part], request_id = delta.outputs, delta.request_id
+        index = self._positions[request_id] * self.params.n + part.index
+        if part.finish_reason is not None or index not in self._begun_choices:
+            return None
+        if index not in self._templates:
+            self._templates[index] = EventTemplate(
+                lambda text: self._chunk_of(request_id, CompletionOutput(part.index, text, []))
+            )
+        self._num_completion_tokens += len(part.token_ids)
+        return self._templates[index].fill(part.text)
 
     def last_events(self) -> Iterator[bytes]:
         if self._common.stream_options.include_usage:
@@ -171,6 +190,12 @@ class ChoicesReply(Reply):
     def _special_stops(self) -> SpecialStops:
         return special_stops(self._vocabulary, self.params)
 
+    def _chunk_of(self, request_id: str, completion: CompletionOutput) -> Json:
+        chunk = self._chunk([self._choice(self._first_outputs[request_id], completion)])
+        if (options := self._common.stream_options).include_usage:
+            chunk["usage"] = self._usage() if options.continuous_usage_stats else None
+        return chunk
+
     def _chunk(self, choices: list[Json]) -> Json:
         return self._head | {"object": self.chunk_object, "choices": choices}
 
@@ -228,6 +253,7 @@ class ChatReply(ChoicesReply):
         self.params = form.sampling_params(self.params)
         self._body = body
         self._form = form
+        self._is_plain &= not form.is_parsed
         self._parsers: dict[int, ReplyParser] = collections.defaultdict(form.parser)
         self._messages: list[tuple[Json, str | None]] = []  # of a reply that is not streamed
 
