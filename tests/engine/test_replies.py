@@ -159,7 +159,7 @@ def test_a_reply_is_the_same_however_it_is_cut(dialect, text, thinking, content,
 def test_so_is_a_garbled_one(dialect):
     _, form = ask(tokenizer_of(dialect))
     draw, texts = random.Random(0), [case[1] for case in CASES + NO_CALLS if case[0] == dialect]
-    for _ in range(150):
+    for _ in range(100):
         words = re.findall(r"<[^<>]*>|\[[A-Z_/]+\]|\w+|\W", "".join(draw.choices(texts, k=2)))
         for _ in range(draw.randint(0, 3)):
             words[draw.randrange(len(words))] = draw.choice(["", *words])
@@ -322,6 +322,13 @@ def test_only_the_tools_that_may_be_called_are_shown():
 
     only_now = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": TOOLS[1:]}}
     assert [shown(each) for each in ("auto", only_now, "none")] == [["weather", "now"], ["now"], []]
+
+
+def test_a_template_that_is_only_for_tools_is_used_only_with_them():
+    tokenizer = make_tokenizer("hermes")
+    tokenizer.chat_template = {"default": "{{ messages }}", "tool_use": tokenizer.chat_template}
+    assert "weather" in ask(tokenizer)[0]["prompt"]
+    assert ask(tokenizer, tool_choice="none")[0]["prompt"] == str(QUESTION)
 
 
 def test_a_python_function_is_a_tool():

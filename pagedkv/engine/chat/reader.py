@@ -48,7 +48,9 @@ class ChatReader:
         options.setdefault("add_generation_prompt", not options.get("continue_final_message"))
         given = options.pop("chat_template", None)
         template = self._template if given is None else self._read_template(given)
-        options["chat_template"] = template or self._models_template(options)
+        hides_tools = wanted is not None and wanted.tool_choice == "none"
+        shown_tools = None if hides_tools else options.get("tools")
+        options["chat_template"] = template or self._models_template(shown_tools)
         if wanted is None:
             return self._prompt(messages, options, is_callers_template=given is not None)
         reply = ReplyFormat(self._dialect(options["chat_template"]), wanted, options.get("tools"))
@@ -68,7 +70,7 @@ class ChatReader:
             raise InvalidArgumentError("chat_template needs a tokenizer, and this model has none")
         return read_template(given, self._tokenizer.chat_template)
 
-    def _models_template(self, options: dict[str, Any]) -> str:
+    def _models_template(self, tools: Any) -> str:
         if self._tokenizer is None:
             raise InvalidArgumentError(
                 "messages need a tokenizer with a chat template, and this model has no tokenizer"
@@ -76,7 +78,7 @@ class ChatReader:
         if not self._tokenizer.chat_template:
             raise InvalidArgumentError("messages need a chat template, and this model has none")
         try:
-            return self._tokenizer.get_chat_template(tools=options.get("tools"))
+            return self._tokenizer.get_chat_template(tools=tools)
         except ValueError as error:  # it has several, and none is the default
             raise InvalidArgumentError(f"messages need a chat template: {error}") from None
 

@@ -62,7 +62,7 @@ class Trial:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONSAFEPATH": "1"},
             start_new_session=True,  # Ctrl-C is for the engine's process to handle
         )
         if self._ask([self._tokenizer, self._seconds]) is None:

@@ -35,7 +35,7 @@ def test_a_mask_is_the_same_as_lowering_the_other_logits(device, use_triton):
     setups = [setup(row, seed=row, **options) for row, options in enumerate(OPTIONS)]
     masked, plain = start(setups, device, use_triton), start(setups, "cpu", False)
     logits, rows = torch.stack([peaked_logits(row) for row in range(count)]), torch.arange(count)
-    for step in range(2):
+    for step in range(1 if use_triton and device.type == "cpu" else 4):  # the interpreter is slow
         allowed = random_masks(step)
         indices = [(line + step) % 4 - 1 for line in range(count)]
         rows = rows.roll(1)

@@ -58,8 +58,11 @@ def check_schemas(loop, seeds):
             checker(schema, format_checker=checker.FORMAT_CHECKER).validate(json.loads(text))
 
 
-def test_outputs_suit_their_schemas(loop):
-    check_schemas(loop, range(400))
+@pytest.mark.parametrize(
+    "seeds", [range(100), pytest.param(range(100, 400), marks=pytest.mark.slow)]
+)
+def test_outputs_suit_their_schemas(loop, seeds):
+    check_schemas(loop, seeds)
 
 
 @pytest.mark.hub
