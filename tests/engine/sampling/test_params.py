@@ -31,7 +31,7 @@ BAD_VALUES = {
         {1: math.inf},
         dict.fromkeys(range(1024), 1),
     ],
-    "max_tokens": [0, 2.0],
+    "max_tokens": [-1, 2.0],
     "min_tokens": [-1, 17],
     "stop": ["", [""], [1], 1, b"x", "x" * 1025, ["x"] * 257],
     "stop_token_ids": [1, "1", [-1], [1.0], range(1025), np.array(1)],
