@@ -86,6 +86,8 @@ def main(target, function):
         assert kernel.metadata.shared <= limit, f"{kernel.name} takes {kernel.metadata.shared} B"
         if "warp_specialize" in kernel.asm["ttgir"]:
             assert_warps_meet_before_each_arrival(kernel.asm["ptx"])
+        if "griddepcontrol.wait" in kernel.asm.get("ptx", ""):
+            assert kernel.metadata.launch_pdl, f"{kernel.name} waits, but cannot start early"
         print(kernel.name, kernel.metadata.shared)
 
     pretend(target, report)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 pytest.importorskip("triton")
 
 from pagedkv.attention.kernels.schedule import GRAIN, Item, Merge
-from pagedkv.attention.launch.split_kv import balance
+from pagedkv.attention.launch.schedule import balance
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 ROW_COST = 64

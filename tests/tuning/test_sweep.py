@@ -32,7 +32,7 @@ def test_each_stage_keeps_the_gains_of_those_before():
     alone, batched = sweep(cost).decode([1, 64], [1024])
     assert (alone.us, batched.us, batched.rule_us) == (80, 70, 100)
     assert (alone.tiles.keys, alone.tiles.num_splits) == (RULE.keys // 2, None)
-    assert batched.tiles == alone.tiles._replace(num_splits=1)
+    assert batched.tiles == alone.tiles._replace(num_splits=1, pack=4)
 
 
 @pytest.mark.parametrize(
@@ -44,9 +44,9 @@ def test_each_stage_keeps_the_gains_of_those_before():
     ],
 )
 def test_the_rule_stays_unless_it_is_clearly_beaten_on_every_case(challengers_time):
-    entries = sweep(lambda case, each: 100 if each == RULE else challengers_time(case)).decode(
-        [8], [1024]
-    )
+    entries = sweep(
+        lambda case, each: 100 if each._replace(pack=RULE.pack) == RULE else challengers_time(case)
+    ).decode([8], [1024])
     assert [(each.tiles, each.us, each.rule_us) for each in entries] == [(None, 100, 100)]
 
 

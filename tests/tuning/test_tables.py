@@ -24,6 +24,10 @@ A, B, C = (DecodeTiles(32, 4, 3, min_keys=min_keys) for min_keys in (1, 2, 3))
 pytestmark = pytest.mark.usefixtures("folders")
 
 
+def rule(batch_size):
+    return rules.decode_rule(CARD, SHAPE, batch_size=batch_size)
+
+
 def entry(settings, batch_size=1, length=1024, shape=SHAPE):
     operator = "prefill" if isinstance(settings, PrefillTiles) else "decode"
     return Entry(operator, shape, batch_size, length, settings, 9.5, 10.0)
@@ -72,10 +76,10 @@ def test_a_failed_write_leaves_the_old_file(monkeypatch):
 
 def test_the_nearest_entry_of_the_same_shape_is_used():
     save(entry(A, 1, 1024), entry(B, 1, 32768), entry(C, 64, 1024), entry(None, 64, 32768))
-    wanted = {(1, 1): A, (4, 5000): A, (1, 6000): B, (9, 0): C, (128, 2**20): RULE}
+    wanted = {(1, 1): A, (4, 5000): A, (1, 6000): B, (9, 0): C, (128, 2**20): rule(128)}
     assert {size: tuned.decode_tiles(CARD, SHAPE, *size) for size in wanted} == wanted
     assert tuned.decode_tiles(CARD, OTHER, 1, 1024) == rules.decode_rule(CARD, OTHER)
-    assert tuned.decode_tiles(CARD._replace(name="G2"), SHAPE, 1, 1024) == RULE
+    assert tuned.decode_tiles(CARD._replace(name="G2"), SHAPE, 1, 1024) == rule(1)
     assert tuned.prefill_tiles(CARD, SHAPE, 1024) == rules.prefill_rule(CARD, SHAPE)
 
 
@@ -100,7 +104,7 @@ def test_files_are_read_once():
 def test_forcing_ends_with_its_block():
     with tuned.forced(A):
         assert tuned.decode_tiles(CARD, SHAPE, 1, 1) == A
-    assert tuned.decode_tiles(CARD, SHAPE, 1, 1) == RULE
+    assert tuned.decode_tiles(CARD, SHAPE, 1, 1) == rule(1)
 
 
 DAMAGE = [
@@ -129,7 +133,7 @@ def test_a_damaged_file_gives_one_warning_with_its_name_and_the_rule(good, bad):
     damaged = path.read_text().replace(good, bad).encode(errors="surrogateescape")
     path.write_bytes(damaged)
     with pytest.warns(RuntimeWarning, match=re.escape(str(path))) as caught:
-        assert [tuned.decode_tiles(CARD, SHAPE, size, 1) for size in (1, 2)] == [RULE, RULE]
+        assert [tuned.decode_tiles(CARD, SHAPE, size, 1) for size in (1, 2)] == [rule(1), RULE]
     assert len(caught) == 1
     with pytest.raises(DamagedTableError):
         save(entry(B))

@@ -59,9 +59,9 @@ class Planner:
 
 def scheduled_lengths(workspace: Workspace) -> dict[int, int]:
     """Each row's length at the last update. This syncs."""
-    from pagedkv.attention.launch import split_kv
+    from pagedkv.attention.launch import schedule
 
-    return split_kv.scheduled_lengths(workspace)
+    return schedule.scheduled_lengths(workspace)
 
 
 def _schedule(
@@ -72,9 +72,9 @@ def _schedule(
     row_cost: int,
     min_keys: int,
 ) -> None:
-    from pagedkv.attention.launch import split_kv
+    from pagedkv.attention.launch import schedule
 
-    split_kv.balance(items, merges, seq_lens, None, window, row_cost, min_keys)
+    schedule.balance(items, merges, seq_lens, None, window, row_cost, min_keys)
 
 
 def _schedule_cascades(

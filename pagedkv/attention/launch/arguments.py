@@ -72,6 +72,12 @@ def head_shape(call: Call) -> HeadShape:
     )
 
 
+def compile_key(call: Call) -> tuple[object, ...]:
+    """Equal for calls that differ only in their sizes and hints."""
+    kinds = (getattr(field, "dtype", type(field)) for field in call._replace(max_query_len=None))
+    return call.q.device, head_shape(call), block_size(call), call.causal, *kinds
+
+
 def stages(paged_stages: int, call: Call) -> int:
     """With no table to load first, half the stages give as many K/V buffers."""
     return (paged_stages + 1) // 2 if call.block_tables is None else paged_stages

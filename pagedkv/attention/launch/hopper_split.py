@@ -6,12 +6,15 @@ import torch
 
 from pagedkv.attention.call import Call
 from pagedkv.attention.launch import arguments, tma
-from pagedkv.attention.tiles.rules import DecodeTiles, HeadShape
+from pagedkv.attention.tiles.rules import HeadShape
 from pagedkv.gpu import runtime
 
 ROWS = 64  # of a warpgroup's product
+ROW_COST = 128  # what starting a row takes, in keys
 _PIECE = 16
-WARM = False
+_KEYS = 64  # in a tile; a larger one makes short rows slower
+_BYTES_IN_FLIGHT = 64 << 10  # of each SM; with more, the memory as a whole gets slower
+_PREFETCH = 128  # keys
 
 
 def serves(shape: HeadShape, block_size: int) -> bool:
@@ -35,16 +38,15 @@ def supports(call: Call) -> bool:
     )
 
 
-def run(
-    call: Call, num_programs: int, shared: tuple[Any, ...], tiles: DecodeTiles, queries: int
-) -> None:
-    """`shared` are the arguments that it has in common with the portable kernel."""
+def run(call: Call, num_programs: int, values: tuple[Any, ...], queries: int) -> None:
+    """`values` are the kernel's arguments from `results` on."""
     from pagedkv.attention.kernels.hopper.split.kernel import hopper_split
 
     runtime.launch(
         hopper_split, (num_programs,), call.q.device,
         arguments.qkv(call), tma.describe(call.k_cache, _PIECE), tma.describe(call.v_cache, _PIECE),
-        *shared,
-        L=arguments.layout(call, ROWS, tiles.keys), QUERIES=queries, STAGES=tiles.stages,
-        PREFETCH=tiles.prefetch, WARM=WARM, num_warps=4, maxnreg=256 // tiles.programs_per_sm,
+        *values,
+        L=arguments.layout(call, ROWS, _KEYS), QUERIES=queries,
+        STAGES=_BYTES_IN_FLIGHT // (_KEYS * arguments.head_shape(call).bytes_per_key),
+        PREFETCH=_PREFETCH, PDL=True, num_warps=4,
     )  # fmt: skip

@@ -37,14 +37,12 @@ def prefill(call: Call, *, hopper: bool) -> None:
 
 def _compile_every_choice(call: Call, hopper: bool) -> None:
     """So that a later call of another size or hint need not wait for the compiler."""
-    kind = (
-        call.q.device, arguments.head_shape(call), arguments.block_size(call),
-        *(getattr(field, "dtype", type(field)) for field in call._replace(max_query_len=None)),
-        call.causal, hopper,
-    )  # fmt: skip
+    kind = arguments.compile_key(call), hopper
     if kind not in _compiled:
-        with runtime.compiling_only():
-            split_kv.short_rows(call, SHORT_QUERIES, hopper=hopper)
+        with (
+            runtime.compiling_only(),
+            split_kv.short_rows_around(call, hopper=hopper, leave_room=False),
+        ):
             _clear_padding(call)
             _long_rows(call, hopper)
         _compiled.add(kind)

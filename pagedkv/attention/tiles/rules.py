@@ -7,7 +7,9 @@ import torch
 from pagedkv.gpu.runtime import Hardware
 
 SHORT_QUERIES = 8  # prefill rows with at most this many queries are split over keys
-SHARE_BESIDE_PREFILL = 0.8  # of the SMs, for those rows, while longer ones run on the others
+SHARE_BESIDE_PREFILL = 0.75  # of the SMs, for those rows, while longer ones run on the others
+MANY_ROWS = 64
+SMALL_BATCH_BYTES = 48 << 20
 
 
 class HeadShape(NamedTuple):
@@ -83,11 +85,11 @@ def padded(size: int) -> int:
 
 
 def decode_rule(
-    card: Hardware, shape: HeadShape, queries: int = 1, batch_size: int = 1
+    card: Hardware, shape: HeadShape, queries: int = 1, batch_size: int = 8
 ) -> DecodeTiles:
     """Two K/V buffers of about 64 KB where they fit, which keeps enough loads in flight.
 
-    The batch size steers only settings that need no new compilation.
+    The batch size steers only settings that need no new compilation. The default suits most.
     """
     exact = shape.dtype == torch.float32  # no tensor cores, so tiles cost registers
     max_rows = _max_decode_rows(card, shape)
@@ -107,8 +109,7 @@ def decode_rule(
         stages=_stages(card, buffers),
         max_rows=max_rows,
         min_keys=16 if shape.reuses_keys else 64,
-        # Each row costs a pause in the stream of loads, and larger packs make fewer, longer rows.
-        pack=4 if batch_size > 128 or shape.group_size == 1 else 2,
+        pack=_pack(shape, queries, batch_size),
         prefetch=max(32, 2 * keys),
     )
     if shape.reuses_keys:  # one KV head is cut into many parts, which makes the reduce's tiles tall
@@ -116,9 +117,27 @@ def decode_rule(
     return _refine_for_hopper(chosen, shape, queries) if card.capability == 90 else chosen
 
 
-def hopper_split_rule(shape: HeadShape, batch_size: int) -> DecodeTiles:
-    """Here `stages` counts the tiles of K in shared memory, and of V."""
-    return DecodeTiles(64, warps=4, stages=4, pack=2, prefetch=256, row_cost=128)
+def may_prefer_hopper(shape: HeadShape) -> bool:
+    """Whether decode ever takes the Hopper split kernel. Narrower heads lose by it."""
+    return shape.head_dim == 128
+
+
+def prefers_hopper(shape: HeadShape, batch_size: int, max_seq_len: int) -> bool:
+    """That kernel starts a row sooner, and the portable one streams a little faster."""
+    most_bytes = batch_size * max_seq_len * shape.num_kv_heads * shape.bytes_per_key
+    is_small = batch_size > 1 and most_bytes <= SMALL_BATCH_BYTES
+    return may_prefer_hopper(shape) and (batch_size > MANY_ROWS or is_small)
+
+
+def _pack(shape: HeadShape, queries: int, batch_size: int) -> int:
+    """A larger pack makes fewer and longer items, but splits a row into more parts."""
+    if shape.group_size == 1 or batch_size > 128:
+        return 4
+    if queries > 1:  # whose partial results are large
+        return 2 if batch_size >= 32 else 1
+    if shape.kv_dtype.itemsize == 1:
+        return 2
+    return 1 if batch_size == 1 else 2 if batch_size <= 32 else 4
 
 
 def _max_decode_rows(card: Hardware, shape: HeadShape) -> int:

@@ -11,6 +11,7 @@ from tests.attention.reference import assert_close, make_batch
 pytest.importorskip("triton")
 from pagedkv.attention.backends import hopper_choice
 from pagedkv.attention.launch import hopper_split
+from pagedkv.attention.tiles import rules
 
 pytestmark = pytest.mark.gpu
 
@@ -23,6 +24,8 @@ decode = functools.partial(paged_decode, return_lse=True)
 def through_the_kernel(device, monkeypatch):
     if reason := hopper_choice.why_not(device):
         pytest.skip(reason)
+    monkeypatch.setattr(rules, "may_prefer_hopper", lambda shape: True)
+    monkeypatch.setattr(rules, "prefers_hopper", lambda *size: True)
     run, runs = hopper_split.run, []
     monkeypatch.setattr(hopper_split, "run", lambda *args: runs.append(run(*args)))
     yield

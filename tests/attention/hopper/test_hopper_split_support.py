@@ -1,4 +1,4 @@
-"""What can be checked without the card: which calls the split kernel takes, and that it compiles."""
+"""Without the card: which calls the split kernel takes, and that it compiles."""
 
 import pytest
 import torch
@@ -44,7 +44,7 @@ def test_declines(change):
 
 
 def launches():
-    split_kv.decode(decode_call(heads=(32, 8)), Splitting(num_splits=1), hopper=True)
+    split_kv._decode(decode_call(heads=(32, 8)), Splitting(num_splits=1), "hopper")
     split_kv.short_rows(paged_call([(4, 40)], heads=(32, 8), device="cpu"), 4, hopper=True)
     options = {"sinks": torch.ones(7), "alibi_slopes": torch.ones(1, 7), "soft_cap": 2.0}
     call = paged_call([(4, 40)], heads=(7, 1), dims=(64, 64), device="cpu", window=9, **options)

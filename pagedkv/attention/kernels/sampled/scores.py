@@ -55,5 +55,5 @@ def score_tile(
         scores = softmax._scores(queries.rest, k_rest.to(k.dtype), scores, L)
     if L.transposed:
         scores = scores.T
-    scores = softmax._to_base_2(scores, queries.scale[:, None], soft_cap)
+    scores = softmax.to_base_2(scores, queries.scale[:, None], soft_cap)
     return Tile(tl.where(valid[None, :], scores, MINUS_INF), blocks, offsets)

@@ -55,7 +55,6 @@ def consume(
     options: Options,
     L: gl.constexpr,
     QUERIES: gl.constexpr,
-    WARM: gl.constexpr,
 ) -> None:
     """Items are read two ahead, and queries one ahead, so that it never waits for either."""
     inputs, outputs = (keys, values), (results, partials)
@@ -63,11 +62,6 @@ def consume(
     item = first_item(chain)
     release_successor(True)
     words = _load_queries(q, item, Span(0, item.num_queries), chain, L, QUERIES)
-    if WARM:
-        for channel in gl.static_range(2):
-            receive(inputs[channel], count)
-            release(inputs[channel], count)
-        count += 1
     following = load_item(chain.items, gl.where(item.row == NONE, NONE, item.link))
     while item.row != NONE:
         next_words = _load_queries(q, following, Span(0, following.num_queries), chain, L, QUERIES)

@@ -51,8 +51,9 @@ def hopper_split(
     QUERIES: gl.constexpr,
     STAGES: gl.constexpr,
     PREFETCH: gl.constexpr,
-    WARM: gl.constexpr,
+    PDL: gl.constexpr,
 ) -> None:
+    gl.static_assert(PDL, "the warps wait for the kernel before, each when it must")
     keys = open_tiles(k.dtype, STAGES, L.keys, L.head_dim, READERS=1)
     values = open_tiles(v.dtype, STAGES, L.keys, L.head_dim, READERS=1)
     fence_async_shared()  # TMA must see the barriers as they were set up
@@ -63,22 +64,21 @@ def hopper_split(
     k_in, v_in = Stream(k, keys), Stream(v, values)
     options = Options(scaling, reach)
 
-    if PREFETCH > 0:
-        source = Keys(qkv.k, qkv.v, tables, table_stride, 0, place.kv_head, pack_bits)
-        index = gl.arange(0, PREFETCH, gl.BlockedLayout([1], [32], [4], [0]))
-        if lone_workers > 0:
-            guess, _ = split_lone_row(lone, place.worker, EARLY=True)
-            row, start, end = guess.row, guess.start, guess.end
-        else:
-            row, start, end = peek_item(items, place.worker)
-        prefetch_keys((row, start, end), source, (num_rows, capacity, num_blocks), index, L)
+    source = Keys(qkv.k, qkv.v, tables, table_stride, 0, place.kv_head, pack_bits)
+    index = gl.arange(0, PREFETCH, gl.BlockedLayout([1], [32], [4], [0]))
+    if lone_workers > 0:
+        guess, _ = split_lone_row(lone, place.worker, EARLY=True)
+        row, start, end = guess.row, guess.start, guess.end
+    else:
+        row, start, end = peek_item(items, place.worker)
+    prefetch_keys((row, start, end), source, (num_rows, capacity, num_blocks), index, L)
     gl.warp_specialize(
         [
-            (consume, (chain, qkv.q, keys, values, results, partials, options, L, QUERIES, WARM)),
-            (load_tiles, (chain, k_in, pages, 0, L, WARM)),
-            (load_tiles, (chain, k_in, pages, 1, L, WARM)),
-            (load_tiles, (chain, v_in, pages, 0, L, WARM)),
-            (load_tiles, (chain, v_in, pages, 1, L, WARM)),
+            (consume, (chain, qkv.q, keys, values, results, partials, options, L, QUERIES)),
+            (load_tiles, (chain, k_in, pages, 0, L)),
+            (load_tiles, (chain, k_in, pages, 1, L)),
+            (load_tiles, (chain, v_in, pages, 0, L)),
+            (load_tiles, (chain, v_in, pages, 1, L)),
         ],
         worker_num_warps=[1, 1, 1, 1],
         worker_num_regs=[40, 40, 40, 40],

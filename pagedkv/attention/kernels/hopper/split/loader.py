@@ -54,20 +54,9 @@ def tile_starts(item: Item, place: Place, L: gl.constexpr) -> tuple[gl.tensor, g
 
 @gluon.jit
 def load_tiles(
-    chain: Chain,
-    stream: Stream,
-    tables: Tables,
-    HALF: gl.constexpr,
-    L: gl.constexpr,
-    WARM: gl.constexpr,
+    chain: Chain, stream: Stream, tables: Tables, HALF: gl.constexpr, L: gl.constexpr
 ) -> None:
     count = 0
-    if WARM:  # a tile of zeros, for which TMA fetches its descriptor
-        zeros = []
-        for _piece in gl.static_range(L.keys // PIECE // 2):
-            zeros += [(0, -PIECE, 0)]
-        _send(stream, count, zeros, HALF)
-        count += 1
     item = first_item(chain)
     while item.row != NONE:
         following = load_item(chain.items, item.link)  # early, to hide its latency
@@ -102,16 +91,11 @@ def _load_item(
             )
             head = place.kv_head + (gl.cast(piece * PIECE, gl.int32) << place.pack_bits) // L.keys
             corners += [(block, offset, head)]
-        _send(stream, count, corners, HALF)
+        stage = reserve(stream.channel, count)
+        if HALF == 0:
+            expect_tile(stream.channel, stage)
+        for piece in gl.static_range(PIECES):
+            block, offset, head = corners[piece]
+            copy_piece(stream, stage, HALF * PIECES + piece, block, offset, head)
         count += 1
     return count
-
-
-@gluon.jit
-def _send(stream: Stream, count: gl.tensor, corners: gl.tuple, HALF: gl.constexpr) -> None:
-    stage = reserve(stream.channel, count)
-    if HALF == 0:
-        expect_tile(stream.channel, stage)
-    for piece in gl.static_range(len(corners)):
-        block, offset, head = corners[piece]
-        copy_piece(stream, stage, HALF * len(corners) + piece, block, offset, head)
