@@ -3,6 +3,7 @@
 import enum
 import functools
 import logging
+import sys
 import types
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -12,6 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from pagedkv.engine.model.decoder import Decoder
+from pagedkv.engine.model.storage import Storage
+from pagedkv.engine.model.weights import HEAD
 
 _SCALARS = (int, float, str, bytes, enum.Enum, torch.dtype, np.generic)
 _OPAQUE = (type, types.ModuleType, logging.Logger, torch.device)
@@ -22,43 +25,27 @@ _INCIDENTAL = frozenset(
 )
 
 
-def named_weights(model: Any) -> dict[str, Tensor] | None:
-    """Views of the weights under the checkpoint's names, or `None` if they have no names."""
+def storage_of(model: Any) -> Storage | None:
+    """What laid out the weights, or some of them, if the engine did."""
     if isinstance(model, Decoder):
-        return _decoder_weights(model)
+        return model.weights.storage
+    return model.storage if is_adapted(model) else None
+
+
+def is_adapted(model: Any) -> bool:
+    """Whether it is our wrapper of a transformers model, which is slow to import."""
+    module = sys.modules.get("pagedkv.engine.model.from_transformers.model")
+    return module is not None and isinstance(model, module.TransformersModel)
+
+
+def named_weights(model: Any) -> dict[str, Tensor] | None:
+    """Views of the weights, or `None` if they have no names. Our decoder's are a checkpoint's."""
+    if isinstance(model, Decoder):
+        return {HEAD: model.weights.embedding} | model.weights.storage.parts  # it may be tied
     module = model if isinstance(model, nn.Module) else getattr(model, "module", None)
     if not isinstance(module, nn.Module):
         return None
     return {name: each for name, each in module.state_dict().items() if isinstance(each, Tensor)}
-
-
-def _decoder_weights(decoder: Decoder) -> dict[str, Tensor]:
-    weights = decoder.weights
-    parts = {
-        "model.embed_tokens.weight": weights.embedding,
-        "model.norm.weight": weights.final_norm.weight,
-        "lm_head.weight": weights.head.weight,
-    }
-    q, kv = (heads * decoder.head_dim for heads in (decoder.num_heads, decoder.num_kv_heads))
-    for index, layer in enumerate(weights.layers):
-        inner = len(layer.gate_up.weight) // 2
-        stacks: list[tuple[Any, str, dict[str, int]]] = [  # -1 is all rows
-            (layer.attention_norm, "", {"input_layernorm": -1}),
-            (layer.qkv, "self_attn.", {"q_proj": q, "k_proj": kv, "v_proj": kv}),
-            (layer.q_norm, "self_attn.", {"q_norm": -1}),
-            (layer.k_norm, "self_attn.", {"k_norm": -1}),
-            (layer.output, "self_attn.", {"o_proj": -1}),
-            (layer.mlp_norm, "", {"post_attention_layernorm": -1}),
-            (layer.gate_up, "mlp.", {"gate_proj": inner, "up_proj": inner}),
-            (layer.down, "mlp.", {"down_proj": -1}),
-        ]
-        for stack, prefix, rows in stacks:
-            for kind in "weight", "bias":
-                if (tensor := getattr(stack, kind, None)) is not None:
-                    views = tensor.split([*rows.values()]) if len(rows) > 1 else [tensor]
-                    names = (f"model.layers.{index}.{prefix}{name}.{kind}" for name in rows)
-                    parts.update(zip(names, views, strict=True))
-    return parts
 
 
 def leaves(root: Any) -> Iterator[tuple[str, Any]]:

@@ -13,13 +13,20 @@ from torch import Tensor
 
 from pagedkv.engine.layout import Layout
 from pagedkv.engine.model import LoadedModel
+from pagedkv.engine.model.config import DecoderConfig
 from pagedkv.engine.model.decoder import Decoder
-from pagedkv.engine.model_tensors import leaves, named_weights
+from pagedkv.engine.model.settings import Settings
+from pagedkv.engine.model_tensors import is_adapted, leaves, named_weights, storage_of
 from pagedkv.engine.options import EngineOptions
 from pagedkv.errors import InvalidArgumentError
 
 PIECE_BYTES = 2**26  # part of the files' format
 MAX_THREADS = 8
+# Of a config.json. They change no K or V, and the list is part of the format too.
+INCIDENTAL_KEYS = (
+    *("_name_or_path", "transformers_version", "use_cache", "dtype", "torch_dtype"),
+    *("initializer_range", "attention_dropout"),
+)
 
 Identity = dict[str, str]
 """Plain values and digests, in the order in which a difference is best explained."""
@@ -28,7 +35,7 @@ Identity = dict[str, str]
 def identify(loaded: LoadedModel, options: EngineOptions, layout: Layout) -> Identity:
     """It reads every weight. The device, the back end and the engine's sizes do not count."""
     model, sampled = loaded.model, options.sampled_attention
-    tensors, settings = _of_decoder(model) if isinstance(model, Decoder) else _of_any(model)
+    tensors, settings = _of_model(model)
     if not tensors:
         raise InvalidArgumentError(
             f"stored K and V name the model's weights, but no tensor can be reached from the "
@@ -70,19 +77,43 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _of_decoder(decoder: Decoder) -> tuple[dict[str, Tensor], Any]:
-    """By the checkpoint's names, so that files outlast a change in how the weights are stacked."""
-    tensors = named_weights(decoder) or {}
-    named = {tensor.untyped_storage().data_ptr() for tensor in tensors.values()}
-    values = set()
-    for path, leaf in leaves(decoder.weights):
-        if not isinstance(leaf, Tensor):
-            values.add((path.rpartition(".")[2], repr(leaf)))
-        elif leaf.untyped_storage().data_ptr() not in named:
-            tensors[path] = leaf
+def _of_model(model: Any) -> tuple[dict[str, Tensor], Any]:
+    """What the engine has loaded is known by its checkpoint, and not by how it is held."""
+    if isinstance(model, Decoder):
+        tensors, settings = named_weights(model) or {}, _of_decoder(model.config)
+    elif not is_adapted(model):
+        return _of_any(model)
+    elif not isinstance(model.origin, Settings):
+        return _of_any(model.origin)
+    else:
+        from pagedkv.engine.model.from_transformers.checkpoint_names import under_checkpoint_names
+
+        tensors = under_checkpoint_names(model.module, named_weights(model) or {})
+        settings = _without_incidentals(model.origin.values)
+    if (storage := storage_of(model)) is not None:
+        tensors |= storage.scales()
+        if storage.rounds_inputs:
+            settings["rounds_inputs"] = True
+    return tensors, settings
+
+
+def _of_decoder(config: DecoderConfig) -> dict[str, Any]:
+    """What neither the weights nor the layers' specs show. The keys are part of the format."""
     # Rounded, since the last bit of a power differs between processors.
-    rotary = [*decoder._rotary.frequencies.tolist(), decoder._rotary.amplitude]
-    return tensors, [sorted(values), [f"{value:.4e}" for value in rotary]]
+    rotary = [*config.rotary.frequencies.tolist(), config.rotary.amplitude]
+    settings = {"rms_norm_eps": config.norm_eps, "rope": [f"{value:.4e}" for value in rotary]}
+    if (experts := config.experts) is not None:
+        settings |= {"num_experts_per_tok": experts.num_choices}
+        settings |= {"norm_topk_prob": experts.normalises}
+    return settings
+
+
+def _without_incidentals(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: _without_incidentals(value) if isinstance(value, Mapping) else value
+        for key, value in config.items()
+        if key not in INCIDENTAL_KEYS
+    }
 
 
 def _of_any(model: Any) -> tuple[dict[str, Tensor], Any]:

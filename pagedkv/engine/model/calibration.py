@@ -11,6 +11,7 @@ from torch import Tensor
 from pagedkv.engine.layers import rope_and_write_kv
 from pagedkv.engine.model.check.dense import DenseRunner, Piece
 from pagedkv.engine.model.protocols import Model
+from pagedkv.engine.model.settings import warn
 from pagedkv.engine.model.specs import read_layer_specs
 from pagedkv.engine.quantization.scales import LARGEST
 from pagedkv.errors import CheckpointError
@@ -18,6 +19,7 @@ from pagedkv.errors import CheckpointError
 NUM_TOKENS = 128
 SEED = 0
 HEADROOM = 4  # fp8 keeps its precision over a range of 2^14, so this costs next to nothing
+MIN_USE = 2.0**-8  # of that range; below it, typical values are subnormal
 
 
 class _Watcher(DenseRunner):
@@ -40,23 +42,41 @@ class _Watcher(DenseRunner):
         return super().__call__(layer, q, k, v, **options)
 
 
-@torch.inference_mode()
-def calibrate(model: Any, device: torch.device, first_token_id: int | None) -> None:
-    """Put new scales into `model.layer_specs`. A text's first token may be unlike any other."""
-    length = min(NUM_TOKENS, model.max_model_len)
-    token_ids = random.Random(SEED).choices(range(model.vocab_size), k=length)
-    if first_token_id is not None and 0 <= first_token_id < model.vocab_size:
-        token_ids[0] = first_token_id
-    watcher = _Watcher(model, device)
-    watcher.step([Piece(0, 0, token_ids)])
-
+def calibrate(model: Any, device: torch.device, tokenizer: Any) -> None:
+    """Put new scales into `model.layer_specs`."""
     specs: list[Any] = list(read_layer_specs(model))
-    for layer, largest in watcher.largest.items():
+    for layer, largest in _largest(model, device, tokenizer).items():
         if not all(map(math.isfinite, largest)):
             raise CheckpointError(f"calculate_kv_scales: K or V of layer {layer} is not finite")
         k_scale, v_scale = map(_scale, largest)
         specs[layer] = dataclasses.replace(specs[layer], k_scale=k_scale, v_scale=v_scale)
     model.layer_specs = tuple(specs)
+
+
+def warn_of_stale_scales(model: Any, device: torch.device, tokenizer: Any) -> None:
+    """The graphs hold the scales, so new weights keep the old ones."""
+    for layer, largest in _largest(model, device, tokenizer).items():
+        spec = model.layer_specs[layer]
+        for value, scale in zip(largest, (spec.k_scale, spec.v_scale), strict=True):
+            if value and not MIN_USE <= value / scale / LARGEST <= 1:
+                warn(
+                    "the scales that calculate_kv_scales chose at the start do not fit K or V of "
+                    f"layer {layer} under the new weights, so the fp8 cache loses precision. Start "
+                    "another engine from these weights"
+                )
+                return
+
+
+@torch.inference_mode()
+def _largest(model: Any, device: torch.device, tokenizer: Any) -> dict[int, list[float]]:
+    length = min(NUM_TOKENS, model.max_model_len)
+    token_ids = random.Random(SEED).choices(range(model.vocab_size), k=length)
+    first = getattr(tokenizer, "bos_token_id", None)  # its K and V may be unlike any other's
+    if first is not None and 0 <= first < model.vocab_size:
+        token_ids[0] = first
+    watcher = _Watcher(model, device)
+    watcher.step([Piece(0, 0, token_ids)])
+    return watcher.largest
 
 
 def _scale(largest: float) -> float:

@@ -12,6 +12,7 @@ from pagedkv.engine.model.config import DecoderConfig
 from pagedkv.engine.model.protocols import Attend
 from pagedkv.engine.model.settings import Settings
 from pagedkv.engine.model.specs import KVSpec
+from pagedkv.engine.model.storage import Storage
 
 
 class LayerWeights(NamedTuple):
@@ -30,6 +31,7 @@ class Weights(NamedTuple):
     layers: list[LayerWeights]
     final_norm: Norm
     head: Projection
+    storage: Storage  # knows them all by their names in a checkpoint
 
 
 class Decoder:
@@ -45,7 +47,7 @@ class Decoder:
         self.vocab_size = config.vocab_size
         self.max_model_len = config.rotary.num_positions
         self.has_experts = config.experts is not None
-        self.weights = weights
+        self.config, self.weights = config, weights
         self.generation_config = generation_config
         sizes = config.num_heads, config.num_kv_heads, config.head_dim
         scales = (layer.kv_scales or (None, None) for layer in weights.layers)

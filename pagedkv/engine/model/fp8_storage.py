@@ -1,6 +1,8 @@
 """Keep fp8 weights as they are stored, quantise others one tensor at a time, or dequantise."""
 
+import functools
 import math
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -12,16 +14,18 @@ from pagedkv.engine.model.schemes import Scheme
 from pagedkv.engine.model.settings import warn
 from pagedkv.engine.model.storage import (
     FLOAT_FORMATS,
+    FLOATS,
     Rows,
     Storage,
     Stored,
+    check_new_shape,
     check_shape,
     named,
     not_float,
 )
 from pagedkv.engine.model.stored import StoredTensor
 from pagedkv.engine.quantization.scales import FP8, Block, dequantise, quantise, spread
-from pagedkv.errors import CheckpointError
+from pagedkv.errors import CheckpointError, InvalidArgumentError
 from pagedkv.gpu import runtime
 
 FP8_FORMAT = "F8_E4M3"
@@ -50,7 +54,7 @@ class Fp8Storage(Storage):
         self, device: torch.device, dtype: torch.dtype, scheme: Scheme, stored: Stored | None
     ) -> None:
         super().__init__(device, dtype)
-        self._scheme = scheme
+        self._scheme, self.rounds_inputs = scheme, scheme.rounds_inputs
         self._stored = stored if scheme.is_stored else None
         self._keeps_fp8 = has_fp8_products(device, dtype)
         if device.type == "cuda" and not self._keeps_fp8:
@@ -77,7 +81,7 @@ class Fp8Storage(Storage):
         scales = torch.empty(grid.counts(weight.shape), device=self.device, dtype=torch.float32)
         views = scales.split_with_sizes([size // grid.rows for size in parts.values()])
         self._scales |= {name: (view, grid) for name, view in zip(parts, views, strict=True)}
-        return Matrix(weight, scales, self._scheme.rounds_inputs)
+        return Matrix(weight, scales, self.rounds_inputs)
 
     def projection(self, matrix: Matrix, bias: Tensor | None) -> Projection:
         if matrix.scales is None:
@@ -104,9 +108,7 @@ class Fp8Storage(Storage):
         if self._stored is None or name not in self._blocks:
             super().read(name, stored)
             return
-        values = stored[name].read().to(self.device)
-        scales = _scales_of(name, stored).read().to(self.device, torch.float32)
-        self._put(name, values, scales.view(self._blocks[name].counts(values.shape)))
+        self._put(name, stored[name].read(), _scales_of(name, stored).read())
 
     def fill(self, name: str, values: Tensor) -> None:
         if name in self._blocks:
@@ -114,8 +116,39 @@ class Fp8Storage(Storage):
         else:
             super().fill(name, values)
 
+    def scales(self) -> dict[str, Tensor]:
+        return {
+            _sibling(name, "weight_scale"): spread(
+                view, grid, self._blocks[name], self.parts[name].shape
+            )
+            for name, (view, grid) in self._scales.items()
+        }
+
+    def take_quantised(self, given: dict[str, Tensor]) -> list[Callable[[], None]]:
+        """Floats are quantised in the same blocks as before. fp8 values bring their scales."""
+        writes: list[Callable[[], None]] = []
+        for name, block in self._blocks.items():
+            given.pop(_sibling(name, "input_scale"), None)
+            names = [_sibling(name, each) for each in SCALE_NAMES]
+            scales = [given.pop(each) for each in names if each in given]
+            values = given.pop(name, None)
+            if values is not None:
+                check_new_shape(name, values, self.parts[name].shape)
+            if values is not None and values.dtype == FP8 and len(scales) == 1:
+                _check_new_scales(name, scales[0], block.counts(values.shape))
+                writes.append(functools.partial(self._put, name, values, *scales))
+            elif values is not None and values.dtype in FLOATS and not scales:
+                writes.append(functools.partial(self.fill, name, values))
+            elif values is not None or scales:
+                raise InvalidArgumentError(
+                    f"{name} is quantised, so it takes floats alone, or {FP8} values with "
+                    f"{' or '.join(names)} in the same call"
+                )
+        return writes
+
     def _put(self, name: str, values: Tensor, scales: Tensor) -> None:
-        block = self._blocks[name]
+        block, values = self._blocks[name], values.to(self.device)
+        scales = scales.to(self.device, torch.float32).reshape(block.counts(values.shape))
         if name not in self._scales:
             self.parts[name].copy_(dequantise(values, scales, block))
             return
@@ -158,6 +191,15 @@ def _scales_of(name: str, stored: Stored) -> StoredTensor:
     if scales.format not in FLOAT_FORMATS:
         raise not_float(scales)
     return scales
+
+
+def _check_new_scales(name: str, scales: Tensor, counts: tuple[int, int]) -> None:
+    sizes, wanted = ([size for size in each if size != 1] for each in (scales.shape, counts))
+    if scales.dtype not in FLOATS or sizes != wanted:
+        raise InvalidArgumentError(
+            f"the scales of {name} must be floats of shape {list(counts)} as before, not "
+            f"{scales.dtype} of shape {list(scales.shape)}"
+        )
 
 
 def _sibling(name: str, parameter: str) -> str:

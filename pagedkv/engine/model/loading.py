@@ -118,7 +118,7 @@ def load_model(
     if calculate_kv_scales:
         from pagedkv.engine.model.calibration import calibrate
 
-        calibrate(loaded.model, loaded.device, getattr(loaded.tokenizer, "bos_token_id", None))
+        calibrate(loaded.model, loaded.device, loaded.tokenizer)
     return loaded
 
 
@@ -212,7 +212,9 @@ def _load_with_transformers(
         original = pretrained.read(device, dtype)
     else:
         original = pretrained.random(device, dtype, dummy_seed)
-    model = adapt(original, generation_config, device, dtype, enforce_eager=enforce_eager)
+    model = adapt(
+        original, generation_config, device, dtype, enforce_eager=enforce_eager, config_file=given
+    )
     return _bundle(model, tokenizer, eos_token_ids, device, dtype)
 
 

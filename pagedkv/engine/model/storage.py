@@ -1,6 +1,6 @@
 """Allocate weights, and fill them by the names that they have in a checkpoint."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
@@ -8,9 +8,10 @@ from torch import Tensor
 
 from pagedkv.engine.layers import FeedForward, GatedMLP, Linear, Matrix, Projection
 from pagedkv.engine.model.stored import StoredTensor
-from pagedkv.errors import CheckpointError
+from pagedkv.errors import CheckpointError, InvalidArgumentError
 
 FLOAT_FORMATS = ("F16", "BF16", "F32", "F64")
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 Rows = Mapping[str, int]  # the names of some tensors or modules, and the rows of each
 Stored = Mapping[str, StoredTensor]
@@ -25,6 +26,7 @@ class Storage:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
         self.parts: dict[str, Tensor] = {}
+        self.rounds_inputs = False
 
     def stack(self, rows: Rows, *row_shape: int, dtype: torch.dtype | None = None) -> Tensor:
         """One tensor that holds the named ones end to end, so that one product serves them all."""
@@ -62,6 +64,14 @@ class Storage:
     def fill(self, name: str, values: Tensor) -> None:
         self.parts[name].copy_(values)
 
+    def scales(self) -> dict[str, Tensor]:
+        """Those of the parts that are kept quantised, as a checkpoint would have them."""
+        return {}
+
+    def take_quantised(self, given: dict[str, Tensor]) -> list[Callable[[], None]]:
+        """Remove the new values of quantised parts from `given`, and return what writes them."""
+        return []
+
 
 def named(modules: Rows, parameter: str) -> Rows:
     return {f"{module}.{parameter}": size for module, size in modules.items()}
@@ -72,6 +82,13 @@ def check_shape(tensor: StoredTensor, name: str, shape: tuple[int, ...]) -> None
         raise CheckpointError(
             f"{tensor.path}: the weight {name} has shape {tensor.shape}, "
             f"but config.json implies {list(shape)}"
+        )
+
+
+def check_new_shape(name: str, value: Tensor, shape: torch.Size) -> None:
+    if value.shape != shape:
+        raise InvalidArgumentError(
+            f"{name} has shape {list(value.shape)}, but the model's has {list(shape)}"
         )
 
 

@@ -1,9 +1,11 @@
 """Lay out the decoder's weights, and fill them from safetensors files or from a seed."""
 
 import dataclasses
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from pagedkv.engine.layers import FeedForward, Linear, Norm, Projection
 from pagedkv.engine.model.checkpoint import CONFIG, WeightFiles
@@ -19,6 +21,7 @@ __all__ = ["FLOAT_FORMATS", "not_float", "random_weights", "read_weights", "warn
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
+_STACKED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
 class Layout:
@@ -34,6 +37,7 @@ class Layout:
             layers=[self._layer(index) for index in range(config.num_layers)],
             final_norm=self._norm("model.norm", hidden),
             head=Linear(embedding) if tied else storage.linear({"lm_head": vocab}, hidden),
+            storage=storage,
         )
 
     def _layer(self, index: int) -> LayerWeights:
@@ -88,6 +92,18 @@ class Layout:
     def _linear(self, prefix: str, outputs: Rows, inputs: int, bias: bool) -> Projection:
         modules = {f"{prefix}.{name}": size for name, size in outputs.items()}
         return self._storage.linear(modules, inputs, bias=bias)
+
+
+def unstack_experts(name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+    """A tensor under a checkpoint's names, if it is one in which transformers holds all experts."""
+    module, _, last = name.rpartition(".")
+    parts = _STACKED.get(last) if module.endswith(".experts") and tensor.ndim == 3 else None
+    if parts is None:
+        yield name, tensor
+        return
+    for expert, rows in enumerate(tensor):
+        for part, values in zip(parts, rows.tensor_split(len(parts)), strict=True):
+            yield f"{module}.{expert}.{part}.weight", values
 
 
 def random_weights(

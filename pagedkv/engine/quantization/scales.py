@@ -37,10 +37,10 @@ def dequantise(values: Tensor, scales: Tensor, block: Block) -> Tensor:
     return values.float().mul_(spread(scales, block, Block(1, 1), values.shape))
 
 
-def spread(scales: Tensor, block: Block, finer: Block, shape: tuple[int, ...]) -> Tensor:
-    """The scales again, for `finer` blocks that each lie within one `block`."""
+def spread(scales: Tensor, block: Block, other: Block, shape: tuple[int, ...]) -> Tensor:
+    """The scales again, for `other` blocks: each gets that of its first value."""
     rows, columns = (
         torch.arange(0, size, step, device=scales.device) // old
-        for size, step, old in zip(shape, finer, block, strict=True)
+        for size, step, old in zip(shape, other, block, strict=True)
     )
     return scales[rows][:, columns]

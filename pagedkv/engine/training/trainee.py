@@ -1,9 +1,9 @@
 """The model as a training loop sees it."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
 
 from pagedkv.engine.checks import is_integer
 from pagedkv.engine.limits import Limits
@@ -17,8 +17,8 @@ from pagedkv.errors import InvalidArgumentError
 if TYPE_CHECKING:
     from pagedkv.engine.training.stowing import Stowed
 
-Update = list[tuple[Tensor, Tensor]]
-"""Weights, and their new values."""
+Update = list[Callable[[], object]]
+"""What writes each new weight."""
 
 
 class Trainee:
@@ -53,8 +53,12 @@ class Trainee:
         """It waits for the whole device, since the new values may come from any stream."""
         self._synchronize()
         with torch.inference_mode():  # a user's weights may have been made under it
-            for weight, value in update:
-                weight.copy_(value)
+            for write in update:
+                write()
+        if self._options.calculate_kv_scales:
+            from pagedkv.engine.model.calibration import warn_of_stale_scales
+
+            warn_of_stale_scales(self._loaded.model, self._loaded.device, self._loaded.tokenizer)
         self._synchronize()
 
     def check_sleep(self, level: Any) -> None:

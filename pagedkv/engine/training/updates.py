@@ -1,54 +1,76 @@
 """Match new weights to a model's, and refuse any that do not fit before one is changed."""
 
 import difflib
-from collections.abc import Iterable, Mapping
+import functools
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from pagedkv.engine.checks import kind_of
-from pagedkv.engine.model_tensors import named_weights
+from pagedkv.engine.model.decoder import Decoder
+from pagedkv.engine.model.kv_scales import is_attention_scale
+from pagedkv.engine.model.storage import FLOATS, check_new_shape
+from pagedkv.engine.model.weights import unstack_experts
+from pagedkv.engine.model_tensors import named_weights, storage_of
 from pagedkv.errors import InvalidArgumentError
 
-FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
-
-def check_update(model: Any, named_tensors: Any) -> list[tuple[Tensor, Tensor]]:
-    """Each weight that is named, with its new value."""
+def check_update(model: Any, named_tensors: Any) -> list[Callable[[], object]]:
+    """What writes each new value."""
     if (weights := named_weights(model)) is None:
         raise InvalidArgumentError(
             f"load_weights needs names, and a {type(model).__name__} is no torch.nn.Module. Change "
             "its tensors in place, and call reset_prefix_cache"
         )
+    pairs, module = _checked_pairs(named_tensors), getattr(model, "module", None)
+    if isinstance(model, Decoder):
+        pairs = [each for pair in pairs for each in unstack_experts(*pair)]
+    elif hasattr(module, "base_model_prefix") and any(name not in weights for name, _ in pairs):
+        weights = _checkpoint_views(module, weights) | weights
+    given: dict[str, Tensor] = {}
+    for name, value in pairs:
+        _check_same(name, given.setdefault(name, value), name, value)
+
+    storage = storage_of(model)
+    writes: list[Callable[[], object]] = [*storage.take_quantised(given)] if storage else []
+    places: dict[object, str] = {}
+    for name, value in given.items():
+        if (weight := weights.get(name)) is None:
+            if name.endswith("rotary_emb.inv_freq"):  # older checkpoints have it
+                continue
+            raise _unknown(name, weights)
+        check_new_shape(name, value, weight.shape)
+        if value.dtype != weight.dtype and not (value.dtype in FLOATS and weight.dtype in FLOATS):
+            raise InvalidArgumentError(
+                f"{name} is {value.dtype}, but the model's is {weight.dtype}"
+            )
+        first = places.setdefault((weight.data_ptr(), weight.shape, weight.stride()), name)
+        _check_same(first, given[first], name, value)
+        if first == name:
+            writes.append(functools.partial(weight.copy_, value))
+    if not writes:
+        raise InvalidArgumentError("named_tensors is empty")
+    return writes
+
+
+def _checkpoint_views(module: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    from pagedkv.engine.model.from_transformers.checkpoint_names import checkpoint_views
+
+    views = {name: view.tensor for name, view in checkpoint_views(module, weights).items()}
+    # A checkpoint may be of the body alone, without the prefix that the whole model gives it.
+    prefix = f"{module.base_model_prefix}."
+    return {name.removeprefix(prefix): each for name, each in views.items()} | views
+
+
+def _checked_pairs(named_tensors: Any) -> list[tuple[str, Tensor]]:
     pairs = named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors
     if not isinstance(pairs, Iterable) or isinstance(pairs, str | bytes | Tensor):
         raise InvalidArgumentError(
             f"named_tensors must be (name, tensor) pairs or a dict, not {kind_of(pairs)}"
         )
-    given, module = list(map(_checked_pair, pairs)), getattr(model, "module", None)
-    if hasattr(module, "base_model_prefix") and any(name not in weights for name, _ in given):
-        from pagedkv.engine.training.checkpoint_names import checkpoint_views
-
-        weights = checkpoint_views(module, weights) | weights
-    update: dict[object, tuple[str, Tensor, Tensor]] = {}
-    for name, value in given:
-        if (weight := weights.get(name)) is None:
-            if name.endswith("rotary_emb.inv_freq"):  # older checkpoints have it
-                continue
-            close = difflib.get_close_matches(name, weights, n=1)
-            hint = f" (did you mean {close[0]!r}?)" if close else ""
-            raise InvalidArgumentError(f"the model has no weight {name!r}{hint}")
-        _check_fit(name, weight, value)
-        place = weight.data_ptr(), weight.shape, weight.stride()
-        first, _, earlier = update.setdefault(place, (name, weight, value))
-        if earlier is not value and not torch.equal(earlier, value.to(earlier)):
-            raise InvalidArgumentError(
-                f"{first} and {name} are one weight in this model, but their new values differ"
-            )
-    if not update:
-        raise InvalidArgumentError("named_tensors is empty")
-    return [(weight, value) for _, weight, value in update.values()]
+    return list(map(_checked_pair, pairs))
 
 
 def _checked_pair(pair: Any) -> tuple[str, Tensor]:
@@ -57,17 +79,27 @@ def _checked_pair(pair: Any) -> tuple[str, Tensor]:
         raise InvalidArgumentError(
             f"each of named_tensors must be a (name, tensor) pair, not {kind_of(pair)}"
         )
-    return pair[0], pair[1].detach()
-
-
-def _check_fit(name: str, weight: Tensor, value: Tensor) -> None:
+    name, value = pair[0], pair[1].detach()
     if value.is_meta or value.layout != torch.strided or type(value) is not Tensor:
         raise InvalidArgumentError(
             f"{name} must be a plain, dense tensor with its data: gather a sharded one first"
         )
-    if value.shape != weight.shape:
+    return name, value
+
+
+def _check_same(first: str, earlier: Tensor, name: str, value: Tensor) -> None:
+    if earlier is not value and not torch.equal(earlier, value.to(earlier)):
         raise InvalidArgumentError(
-            f"{name} has shape {list(value.shape)}, but the model's has {list(weight.shape)}"
+            f"{first} and {name} are one weight in this model, but their new values differ"
         )
-    if value.dtype != weight.dtype and not (value.dtype in FLOATS and weight.dtype in FLOATS):
-        raise InvalidArgumentError(f"{name} is {value.dtype}, but the model's is {weight.dtype}")
+
+
+def _unknown(name: str, weights: Iterable[str]) -> InvalidArgumentError:
+    if is_attention_scale(name):
+        return InvalidArgumentError(
+            f"{name} is a scale of an fp8 cache, and those are fixed when the engine starts. Leave "
+            "it out, or start another engine"
+        )
+    close = difflib.get_close_matches(name, weights, n=1)
+    hint = f" (did you mean {close[0]!r}?)" if close else ""
+    return InvalidArgumentError(f"the model has no weight {name!r}{hint}")

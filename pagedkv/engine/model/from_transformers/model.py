@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from pagedkv.engine.model.check import check_model, state_tensors
@@ -27,6 +27,7 @@ from pagedkv.engine.model.from_transformers.tracing import trace, traced_mask
 from pagedkv.engine.model.protocols import Attend
 from pagedkv.engine.model.settings import Settings
 from pagedkv.engine.model.specs import KVSpec
+from pagedkv.engine.model.storage import Storage
 from pagedkv.errors import CheckpointError, PagedKVError
 
 # transformers builds no mask for a name that has no mask function, so only the trace has one.
@@ -44,6 +45,10 @@ LAYER_TYPES = (
 
 class TransformersModel:
     """To the model, the tokens of all sequences in a step look like one long text."""
+
+    # For what stored K and V are known by: its config.json, or else the object as it was given.
+    origin: Settings | nn.Module
+    storage: Storage | None = None
 
     def __init__(self, original: Any, generation_config: Settings) -> None:
         config = original.config.get_text_config()
@@ -108,12 +113,14 @@ def adapt(
     dtype: torch.dtype,
     *,
     enforce_eager: bool,
+    config_file: Settings | None = None,
 ) -> TransformersModel:
     """Wrap `original`, which stays as it is, and check the result against its own forward pass."""
     name = type(original).__name__
     try:
         with torch.no_grad():
             model = TransformersModel(original, generation_config)
+            model.origin = config_file or copies.copy_for_inference(original, "eager")
             check_model(
                 model,
                 device,
