@@ -55,12 +55,21 @@ class DeviceRows:
             self._gather = rows_kernel.gather_inputs
         self.upload(None)
 
-    def upload(self, step: Step | None) -> None:
-        """Queue the copies that describe `step`. `None` is a step of nothing but padding."""
+    def upload(self, step: Step | None, *, samples: bool = True) -> None:
+        """Queue the copies that describe `step`. `None` is a step of nothing but padding.
+
+        Without `samples`, the sampler takes every entry for padding, and so changes no row.
+        """
         if step is not None and (step.admissions or step.new_blocks):
             cells, values = self._stage(self._changes(step)).to(self._device, non_blocking=True)
             self._cells.index_put_((cells,), values)
-        self._entries.copy_(self._stage(self._describe(step)), non_blocking=True)
+        self._entries.copy_(self._stage(self._describe(step, samples)), non_blocking=True)
+
+    def upload_samples(self, step: Step) -> tuple[Tensor, Tensor]:
+        """The `sample_rows` and `sample_cells` that `upload` left out."""
+        self._entries.copy_(self._stage(self._describe(step, True)), non_blocking=True)
+        *_, rows, _indices, cells, _decode_lens = self._entries[:, : step.num_samples]
+        return rows, cells
 
     def gather(self, shape: Shape, group: int = 0) -> ModelInputs:
         """The inputs of the uploaded step, padded to `shape`. A CUDA graph can capture this."""
@@ -75,14 +84,14 @@ class DeviceRows:
         self._gather(self._tokens, self._blocks[group], batch, self._limits.block_size)
         return batch
 
-    def append(self, batch: ModelInputs, tokens: Tensor) -> None:
+    def append(self, sample_cells: Tensor, tokens: Tensor) -> None:
         """Put the tokens sampled for the first entries at the ends of their rows."""
-        self._cells.index_put_((batch.sample_cells[: len(tokens)],), tokens.int())
+        self._cells.index_put_((sample_cells[: len(tokens)],), tokens.int())
 
     def tokens(self, row: int, start: int, stop: int) -> Tensor:
         return self._tokens[row, start:stop]
 
-    def _describe(self, step: Step | None) -> np.ndarray:
+    def _describe(self, step: Step | None, samples: bool) -> np.ndarray:
         entries = np.zeros(self._entries.shape, np.int32)
         rows, seq_lens, query_starts, sample_rows, sample_indices, sample_cells = entries[:-1]
         decode_lens = entries[-1]
@@ -95,10 +104,11 @@ class DeviceRows:
             seq_lens[:count] = step.start_positions
             seq_lens[:count] += query_starts[1 : count + 1]
             query_starts.cumsum(out=query_starts)
-            sample_rows[sampling] = rows[sampling]
             sample_indices[sampling] = query_starts[1:][sampling] - 1
-            sample_cells[sampling] = rows[sampling] * self._limits.max_model_len
-            sample_cells[sampling] += seq_lens[sampling]
+            if samples:
+                sample_rows[sampling] = rows[sampling]
+                sample_cells[sampling] = rows[sampling] * self._limits.max_model_len
+                sample_cells[sampling] += seq_lens[sampling]
             decode_lens[: step.num_decodes] = seq_lens[: step.num_decodes]
         return entries
 

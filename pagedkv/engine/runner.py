@@ -19,12 +19,20 @@ from pagedkv.engine.modes import overrides
 from pagedkv.engine.policy import AttentionPolicy
 from pagedkv.engine.request import Request
 from pagedkv.engine.rows import DeviceRows
-from pagedkv.engine.sampling.rows import RowSetup
+from pagedkv.engine.sampling.rows import Masks, RowSetup
 from pagedkv.engine.sampling.sampler import Sampler
 from pagedkv.engine.scoring import PromptScores, Scorer
 from pagedkv.engine.states import RowStates
 from pagedkv.errors import InvalidArgumentError
 from pagedkv.scheduler import Admission, Step
+
+
+class PendingStep(NamedTuple):
+    """A step that has yet to sample. Its tensors last until the next forward pass."""
+
+    step: Step
+    hidden: Tensor
+    logits: Tensor
 
 
 class LaunchedStep(NamedTuple):
@@ -61,6 +69,7 @@ class Runner:
         self.layout = layout = policy.layout
         on_gpu, use_triton = self._device.type == "cuda", policy.backend == "triton"
         self._stream = torch.cuda.Stream(self._device) if on_gpu and stream is None else stream
+        self._mask_stream: torch.cuda.Stream | None = None
         self._buckets: Buckets | None = None
         if on_gpu and use_triton:
             self._buckets = Buckets(limits, may_share=policy.may_share)
@@ -117,27 +126,31 @@ class Runner:
                     self._forward(shape)
 
     def launch(self, step: Step) -> LaunchedStep:
-        """Queue `step` behind those launched before it."""
+        """Queue all of `step` behind those launched before it."""
         if step.admissions:
             self._wait_for_caller()
         with self.on_device():
-            if step.admissions:
-                self._sampler.admit([self._admit(admission) for admission in step.admissions])
-            self._rows.upload(step)
-            if step.copies:
-                self._cache.copy_blocks(step.copies)
-            if self._states is not None:
-                self._states.restore(step, self._cache)
-            hidden, logits, tokens = self._run(step)
-            if self._states is not None:
-                self._states.save(step, self._cache)
-            return LaunchedStep(
-                step,
-                tokens[: step.num_samples].to("cpu", non_blocking=self._stream is not None),
-                self._scorer.score_samples(step, logits, tokens),
-                list(self._scorer.score_prompts(step, hidden)),
-                None if self._stream is None else self._stream.record_event(),
-            )
+            return self._send_results(step, *self._queue(step, samples=True))
+
+    def forward(self, step: Step) -> PendingStep:
+        """Queue `step` up to its logits. `sample` must follow before any other step is queued.
+
+        It runs the same graph as `launch`, in which the sampler then finds nothing to do.
+        """
+        if step.admissions:
+            self._wait_for_caller()
+        with self.on_device():
+            hidden, logits, _tokens = self._queue(step, samples=False)
+            return PendingStep(step, hidden, logits[: step.num_samples])
+
+    def sample(self, pending: PendingStep, masks: Masks | None = None) -> LaunchedStep:
+        """Queue the rest of a step. `masks` are on the host, and must not be changed afterwards."""
+        step, hidden, logits = pending
+        with self.on_device():
+            rows, cells = self._rows.upload_samples(step)
+            tokens = self._sampler.sample(logits, rows, masks=masks and self._upload(masks))
+            self._rows.append(cells, tokens)
+            return self._send_results(step, hidden, logits, tokens)
 
     def synchronize(self) -> None:
         if self._stream is not None:
@@ -147,6 +160,43 @@ class Runner:
         """Let go of everything, even if a stored traceback still refers to this object."""
         self.synchronize()
         vars(self).clear()
+
+    def _queue(self, step: Step, *, samples: bool) -> tuple[Tensor, ...]:
+        if step.admissions:
+            self._sampler.admit([self._admit(admission) for admission in step.admissions])
+        self._rows.upload(step, samples=samples)
+        if step.copies:
+            self._cache.copy_blocks(step.copies)
+        if self._states is not None:
+            self._states.restore(step, self._cache)
+        results = self._run(step)
+        if self._states is not None:
+            self._states.save(step, self._cache)
+        return results
+
+    def _send_results(
+        self, step: Step, hidden: Tensor, logits: Tensor, tokens: Tensor
+    ) -> LaunchedStep:
+        return LaunchedStep(
+            step,
+            tokens[: step.num_samples].to("cpu", non_blocking=self._stream is not None),
+            self._scorer.score_samples(step, logits, tokens),
+            list(self._scorer.score_prompts(step, hidden)),
+            None if self._stream is None else self._stream.record_event(),
+        )
+
+    def _upload(self, masks: Masks) -> Masks:
+        """A full batch has megabytes of masks, so they travel beside the forward pass."""
+        if self._stream is None:
+            return Masks(*(each.to(self._device) for each in masks))
+        if self._mask_stream is None:
+            self._mask_stream = torch.cuda.Stream(self._device)
+        with torch.cuda.stream(self._mask_stream):
+            masks = Masks(*(each.to(self._device, non_blocking=True) for each in masks))
+        self._stream.wait_stream(self._mask_stream)
+        for each in masks:
+            each.record_stream(self._stream)
+        return masks
 
     def _admit(self, admission: Admission) -> RowSetup:
         request = cast(Request, admission.request_id)
@@ -185,7 +235,7 @@ class Runner:
             last = hidden.index_select(0, batch.sample_indices[:num_samples])
         logits = self._model.compute_logits(last)
         tokens = self._sampler.sample(logits, batch.sample_rows[:num_samples])
-        self._rows.append(batch, tokens)
+        self._rows.append(batch.sample_cells, tokens)
         return hidden, logits, tokens
 
     def _wait_for_caller(self) -> None:

@@ -65,6 +65,14 @@ def test_padding_changes_no_token():
     assert tokens(run(padded, 12)) == tokens(run(plain, 12))
 
 
+def test_sampling_apart_from_the_forward_pass_changes_no_result(device):
+    fused, apart = (LLM("toy", device=device, num_blocks=24, **SMALL) for _ in range(2))
+    runner = apart.llm_engine._runner
+    runner.launch = lambda step: runner.sample(runner.forward(step))
+    asked = {"logprobs": 2, "prompt_logprobs": 1, "frequency_penalty": 1}
+    assert run(apart, 6, **asked) == run(fused, 6, **asked)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "options",

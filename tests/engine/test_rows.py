@@ -35,7 +35,7 @@ def test_gathered_inputs_equal_the_steps(device, use_triton, block_size, longest
             batch = rows.gather(Shape(budget, 3, is_decode=False))
             check(batch, step, last_sampled)
             sampled = rng.choices(range(99), k=3)
-            rows.append(batch, torch.tensor(sampled, device=device))
+            rows.append(batch.sample_cells, torch.tensor(sampled, device=device))
             last_sampled.update(zip(step.rows, sampled, strict=False))
             in_flight.append((step, sampled[: step.num_samples]))
         scheduler.commit(*in_flight.popleft())
