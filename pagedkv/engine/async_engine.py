@@ -19,12 +19,14 @@ from pagedkv.cache.pins import Pin
 from pagedkv.engine import keywords
 from pagedkv.engine.checks import is_integer
 from pagedkv.engine.engine_args import FromEngineArgs
+from pagedkv.engine.intake import checked_request_id
 from pagedkv.engine.kv import Job
-from pagedkv.engine.llm_engine import EngineStats, LLMEngine, NamedTensors
+from pagedkv.engine.llm_engine import LLMEngine, NamedTensors
 from pagedkv.engine.outputs import RequestOutput
 from pagedkv.engine.prompts import PromptType
 from pagedkv.engine.request import Request
 from pagedkv.engine.sampling import RequestOutputKind, SamplingParams
+from pagedkv.engine.stats import EngineStats
 from pagedkv.engine.stream import OutputStream
 from pagedkv.engine.tokenizer_threads import ITEM_SIZE, TokenizerThreads, size_of
 from pagedkv.engine.worker import Ticket, Worker
@@ -81,7 +83,9 @@ class AsyncLLMEngine(FromEngineArgs):
     ) -> AsyncGenerator[RequestOutput, None]:
         """A request's outputs as they come. Cancelling or closing the iteration aborts it."""
         keywords.take_known("keyword", unsupported, (), keywords.ADD_REQUEST)
-        prompts = {uuid.uuid4().hex if request_id is None else _checked_id(request_id): prompt}
+        prompts = {
+            uuid.uuid4().hex if request_id is None else checked_request_id(request_id): prompt
+        }
         with await self.submit(prompts, sampling_params, priority=priority) as stream:
             async for output in stream:
                 yield output
@@ -119,7 +123,7 @@ class AsyncLLMEngine(FromEngineArgs):
         """End requests with `finish_reason="abort"`, and wait until their blocks are free."""
         is_many = isinstance(request_ids, Iterable) and not isinstance(request_ids, str)
         ids: Any = request_ids if is_many else [request_ids]
-        await asyncio.wrap_future(self._worker.abort([_checked_id(each) for each in ids]))
+        await asyncio.wrap_future(self._worker.abort([checked_request_id(each) for each in ids]))
 
     async def reset_prefix_cache(
         self, reset_running_requests: bool = False, **unsupported: Any
@@ -133,7 +137,8 @@ class AsyncLLMEngine(FromEngineArgs):
 
     async def count_cached_tokens(self, prompt: PromptType) -> int:
         """The hit that `prompt` would get now, over all tiers. It waits for no step."""
-        checked = await self._in_thread(lambda: self._engine._prompts.read(prompt), _size(prompt))
+        read = self._engine._intake.prompts.read
+        checked = await self._in_thread(lambda: read(prompt), _size(prompt))
         return await asyncio.to_thread(self._engine._keeper.count, checked)
 
     async def take_kv_events(self) -> list[KVEvent]:
@@ -205,7 +210,9 @@ class AsyncLLMEngine(FromEngineArgs):
             is_delta=params.output_kind is RequestOutputKind.DELTA,
             on_close=lambda: self._worker.abandon(tickets),
         )
-        tickets = [Ticket(_checked_id(request_id), params.n, stream) for request_id in prompts]
+        tickets = [
+            Ticket(checked_request_id(request_id), params.n, stream) for request_id in prompts
+        ]
         self._worker.reserve(tickets)
         try:
             requests = await self._in_thread(make_requests, _work_in(prompts, params))
@@ -278,9 +285,3 @@ def _own_copy(params: object) -> SamplingParams:
             f"sampling_params must be a SamplingParams, got {reprlib.repr(params)}"
         )
     return params.clone()
-
-
-def _checked_id(request_id: object) -> str:
-    if not isinstance(request_id, str):
-        raise InvalidArgumentError(f"request_id must be a str, not {type(request_id).__name__}")
-    return request_id

@@ -14,11 +14,12 @@ from pagedkv.cache.pins import Pin
 from pagedkv.engine import keywords
 from pagedkv.engine.chat.template import template_options
 from pagedkv.engine.engine_args import FromEngineArgs
-from pagedkv.engine.llm_engine import EngineStats, LLMEngine, NamedTensors
+from pagedkv.engine.llm_engine import LLMEngine, NamedTensors
 from pagedkv.engine.outputs import RequestOutput
 from pagedkv.engine.prompts import PromptType, as_batch
 from pagedkv.engine.request import Request
 from pagedkv.engine.sampling import RequestOutputKind, SamplingParams
+from pagedkv.engine.stats import EngineStats
 from pagedkv.errors import InvalidArgumentError
 
 Conversation = Sequence[Mapping[str, Any]]

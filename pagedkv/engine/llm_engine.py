@@ -1,21 +1,9 @@
-"""The loop that joins the scheduler and the runner.
+"""The engine's public face. `intake` checks its requests, and `loop` runs them."""
 
-On a GPU two steps are in flight, so the host's work hides behind the device's::
-
-    device  | run 1            | run 2            | run 3            |
-    host    launch 1, 2 .......| read 1, launch 3 | read 2, launch 4 |
-                               `-- step() returns the outputs of 1
-"""
-
-import collections
-import contextlib
 import os
-import random
-import reprlib
 import uuid
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
@@ -24,63 +12,31 @@ from pagedkv.cache import BlockTableManager
 from pagedkv.cache.events import KVEvent
 from pagedkv.cache.pins import Pin
 from pagedkv.engine import keywords
-from pagedkv.engine.chat.reader import ChatReader
 from pagedkv.engine.engine_args import FromEngineArgs
+from pagedkv.engine.intake import Intake, checked_request_id
 from pagedkv.engine.kv import CacheKeeper, Job
 from pagedkv.engine.limits import Limits
-from pagedkv.engine.model import LoadedModel, load_model, read_sampling_defaults
+from pagedkv.engine.loop import Loop
+from pagedkv.engine.model import load_model
 from pagedkv.engine.modes import loading_modes
 from pagedkv.engine.options import EngineOptions
-from pagedkv.engine.outputs import RequestOutput, RequestState
+from pagedkv.engine.outputs import RequestOutput
 from pagedkv.engine.policy import AttentionPolicy
 from pagedkv.engine.pool import allocated_bytes, start_runner
-from pagedkv.engine.prompts import PromptReader, PromptType
+from pagedkv.engine.prompts import PromptType
 from pagedkv.engine.request import Request
-from pagedkv.engine.runner import LaunchedStep, Runner
-from pagedkv.engine.sampling.params import (
-    SamplingParams,
-    checked_params,
-    ending_token_ids,
-    only_scores,
-)
-from pagedkv.engine.text.vocabulary import Vocabulary
+from pagedkv.engine.runner import Runner
+from pagedkv.engine.sampling.params import SamplingParams
+from pagedkv.engine.stats import EngineStats
 from pagedkv.engine.training import Trainee
-from pagedkv.errors import (
-    CheckpointError,
-    ContextLengthError,
-    EngineAsleepError,
-    EngineStoppedError,
-    InvalidArgumentError,
-)
-from pagedkv.scheduler import NO_TOKEN, Scheduler, Step
+from pagedkv.errors import EngineAsleepError, EngineStoppedError
+from pagedkv.scheduler import Scheduler
 
 if TYPE_CHECKING:
     from pagedkv.engine.kv.files import SavedKV
 
 NamedTensors = Iterable[tuple[str, torch.Tensor]] | Mapping[str, torch.Tensor]
 Result = TypeVar("Result")
-
-
-@dataclass(frozen=True, kw_only=True)
-class EngineStats:
-    """The engine's state now, and its totals since it started."""
-
-    block_size: int
-    num_blocks: int  # each is room for `block_size` tokens of all layers
-    num_free_blocks: int  # cached blocks that no request holds count as free
-    num_blocks_at_peak: int  # the most that requests have held in any step
-    num_running: int
-    num_waiting: int
-    num_preemptions: int
-    num_prompt_tokens: int
-    num_cached_tokens: int  # the prompt tokens that were found in the prefix cache
-    num_generated_tokens: int
-    num_pinned_blocks: int = 0
-    num_host_blocks: int = 0
-    num_used_host_blocks: int = 0
-    num_host_cached_tokens: int = 0  # those of the cached tokens that came from host memory
-    num_store_cached_tokens: int = 0  # and those that came from the kv_store
-    num_store_errors: int = 0
 
 
 class LLMEngine(FromEngineArgs):
@@ -109,22 +65,9 @@ class LLMEngine(FromEngineArgs):
             calculate_kv_scales=settings.calculate_kv_scales and settings.kv_cache_dtype != "auto",
         )
         self._device = loaded.device
-        self._vocab_size = loaded.model.vocab_size
-        self._eos_token_ids = loaded.eos_token_ids
         self._tokenizer = loaded.tokenizer
-        self._vocabulary = None if loaded.tokenizer is None else Vocabulary(loaded.tokenizer)
-        self._max_logprobs = settings.max_logprobs
-        self._defaults = _sampling_defaults(loaded) if settings.generation_config == "auto" else {}
         self._limits = limits = Limits.choose(settings, loaded.device, loaded.model)
-        self._prompts = PromptReader(
-            loaded.tokenizer, vocab_size=self._vocab_size, max_model_len=limits.max_model_len
-        )
-        self._chats = ChatReader(
-            loaded.tokenizer,
-            self._prompts,
-            chat_template=settings.chat_template,
-            allow_special_tokens=settings.allow_special_tokens_in_messages,
-        )
+        self._intake = Intake(loaded, settings, limits)
 
         runner = Runner(loaded, limits, AttentionPolicy(loaded, limits, settings))
         used_bytes = max(0, allocated_bytes() - others_bytes)
@@ -154,17 +97,7 @@ class LLMEngine(FromEngineArgs):
         overlaps = settings.async_scheduling
         if overlaps is None:
             overlaps = loaded.device.type == "cuda"
-        self._max_in_flight = 2 if overlaps else 1
-        self._in_flight: collections.deque[LaunchedStep] = collections.deque()
-        self._seeds = random.Random(settings.seed)
-        self._requests: dict[str, Request] = {}  # until their last output is returned
-        self._changed: dict[Request, None] = {}  # those that may have an output, in order
-        self._committing: Step | None = None
-        # What `_recover` has still to do. A second Ctrl-C leaves the rest to the next call.
-        self._needs_recovery = False
-        self._unreturned: dict[Request, RequestOutput] = {}
-        self._unwanted: Sequence[Request] = ()
-        self._fewest_free_blocks = num_blocks
+        self._loop = Loop(self._scheduler, self._keeper, overlaps=overlaps, seed=settings.seed)
 
     @property
     def max_model_len(self) -> int:
@@ -177,7 +110,7 @@ class LLMEngine(FromEngineArgs):
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What a request gets for each value that it does not give."""
-        return SamplingParams(**self._defaults)
+        return SamplingParams(**self._intake.defaults)
 
     def chat_prompt(
         self,
@@ -186,7 +119,7 @@ class LLMEngine(FromEngineArgs):
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> dict[str, Any]:
         """The prompt that asks for the next message of a conversation in OpenAI's format."""
-        return self._chats.read(messages, chat_template_kwargs)
+        return self._intake.chats.read(messages, chat_template_kwargs)
 
     def add_request(
         self,
@@ -205,77 +138,27 @@ class LLMEngine(FromEngineArgs):
         self, request_id: str, prompt: PromptType, params: SamplingParams, *, priority: int = 0
     ) -> Request:
         """The first half of `add_request`: tokenise and check. Any thread may call it."""
-        _check_request_id(request_id)
         self._check_awake()
-        params = checked_params(
-            params,
-            vocab_size=self._vocab_size,
-            max_logprobs=self._max_logprobs,
-            defaults=self._defaults,
-        )
-        checked = self._prompts.read(prompt)
-        if len(checked.token_ids) == self.max_model_len:
-            if not only_scores(params):
-                raise ContextLengthError(
-                    f"prompt has {self.max_model_len:,} tokens, which leaves no room for output: "
-                    f"max_model_len is {self.max_model_len:,}"
-                )
-            params.max_tokens = 0
-        state = RequestState(
-            request_id,
-            checked.text,
-            checked.token_ids,
-            params,
-            self._vocabulary,
-            starts_message=checked.starts_message,
-        )
-        endings = ending_token_ids(params, self._eos_token_ids)
-        request = Request(request_id, checked, params, priority, endings, state)
-        self._scheduler.validate(checked.token_ids, **request.scheduler_options())
+        request = self._intake.make_request(request_id, prompt, params, priority)
+        self._scheduler.validate(request.prompt.token_ids, **request.scheduler_options())
         return request
 
     def submit(self, request: Request) -> None:
         """The second half of `add_request`. Each request can be submitted once."""
         self._live_trainee()
-        self._recover()
-        if not isinstance(request, Request) or request.was_submitted:
-            raise InvalidArgumentError("request must be a fresh result of make_request")
-        if request.request_id in self._requests:
-            raise InvalidArgumentError(
-                f"request_id {reprlib.repr(request.request_id)} belongs to an unfinished request"
-            )
-        request.was_submitted = True
-        seed = request.params.seed
-        request.seed = self._seeds.getrandbits(63) if seed is None else seed
-        try:
-            self._requests[request.request_id] = request
-            self._scheduler.add(request, request.prompt.token_ids, **request.scheduler_options())
-        except BaseException:
-            self._needs_recovery, self._unwanted = True, [request]
-            self._recover()
-            raise
+        self._loop.submit(request)
 
     def abort_request(self, request_ids: str | Iterable[str]) -> None:
         """Drop requests at once, with no further output. Unknown ids are ignored."""
         is_many = isinstance(request_ids, Iterable) and not isinstance(request_ids, str)
         ids: Any = request_ids if is_many else [request_ids]
-        ids = [_check_request_id(request_id) for request_id in ids]
-        self._recover()
-        requests = [self._requests[each] for each in ids if each in self._requests]
-        try:
-            for request in requests:
-                self._drop(request)
-        except BaseException:  # Ctrl-C. Half dropped, a request would neither run nor end.
-            self._needs_recovery, self._unwanted = True, requests
-            self._recover()
-            raise
+        self._loop.abort([checked_request_id(request_id) for request_id in ids])
 
     def has_unfinished_requests(self) -> bool:
         return self.get_num_unfinished_requests() > 0
 
     def get_num_unfinished_requests(self) -> int:
-        self._recover()
-        return len(self._requests)
+        return len(self._loop.unfinished())
 
     def step(self) -> list[RequestOutput]:
         """Finish one forward pass and return the outputs that it gave, which may be none.
@@ -283,17 +166,7 @@ class LLMEngine(FromEngineArgs):
         If it raises, Ctrl-C included, the engine stays usable. Requests go on from their last
         token; any whose tokens were being recorded at that moment end with "abort".
         """
-        runner = self._live_runner()
-        self._recover()
-        taken: dict[Request, RequestOutput] = {}
-        try:
-            self._advance(runner)
-            self._take_outputs(taken)
-            return [*taken.values()]
-        except BaseException:
-            self._needs_recovery, self._unreturned = True, taken
-            self._recover()
-            raise
+        return self._loop.step(self._live_runner())
 
     def reset_prefix_cache(self, reset_running_requests: bool = False, **unsupported: Any) -> bool:
         """Forget every cached prefix, and return `True`: unlike vLLM's, this cannot fail.
@@ -301,18 +174,18 @@ class LLMEngine(FromEngineArgs):
         Running requests keep their blocks, or with `reset_running_requests` compute them again.
         """
         keywords.take_known("keyword", unsupported, (), keywords.RESET)
-        with self._recovering():
+        with self._loop.recovering():
             self._keeper.flush()
             self._keeper.suspect_weights()
             if reset_running_requests:
-                self._start_over()
+                self._loop.start_over()
             else:
                 self._tables.reset_prefix_cache()
         return True
 
     def count_cached_tokens(self, prompt: PromptType) -> int:
         """The hit that `prompt` would get now, over all tiers. Any thread may call it."""
-        return self._keeper.count(self._prompts.read(prompt))
+        return self._keeper.count(self._intake.prompts.read(prompt))
 
     def take_kv_events(self) -> list[KVEvent]:
         """The blocks that each tier has gained and lost since the last call."""
@@ -340,9 +213,9 @@ class LLMEngine(FromEngineArgs):
         """Overwrite weights in place, and forget all K and V. A refusal changes nothing."""
         trainee = self._live_trainee()
         update = trainee.check_update(named_tensors)
-        with self._recovering():
+        with self._loop.recovering():
             self._keeper.forget_weights()
-            self._start_over()
+            self._loop.start_over()
         trainee.apply(update)
         self._keeper.name_store()
 
@@ -351,9 +224,9 @@ class LLMEngine(FromEngineArgs):
         trainee = self._live_trainee()
         trainee.check_sleep(level)
         if (runner := self._runner) is not None:
-            with self._recovering(), self._keeper.keeping_host():
+            with self._loop.recovering(), self._keeper.keeping_host():
                 self._keeper.suspect_weights()
-                self._start_over()
+                self._loop.start_over()
             self._runner = None
             runner.close()
         self._keeper.detach()
@@ -379,7 +252,7 @@ class LLMEngine(FromEngineArgs):
             block_size=tables.block_size,
             num_blocks=num_blocks,
             num_free_blocks=tables.num_free_blocks // tables.num_tables,
-            num_blocks_at_peak=num_blocks - self._fewest_free_blocks // tables.num_tables,
+            num_blocks_at_peak=num_blocks - self._loop.fewest_free_blocks // tables.num_tables,
             num_running=totals.num_running,
             num_waiting=totals.num_waiting,
             num_preemptions=totals.num_preemptions,
@@ -393,9 +266,8 @@ class LLMEngine(FromEngineArgs):
         """Drop all requests and give the device's memory back. A second call does nothing."""
         if self._trainee is None:
             return
-        self._recover()
-        self.abort_request(list(self._requests))
-        self._in_flight.clear()
+        self._loop.abort(list(self._loop.unfinished()))
+        self._loop.forget_steps()
         runner, self._runner, self._trainee = self._runner, None, None
         self._keeper.close()
         if runner is not None:
@@ -417,36 +289,22 @@ class LLMEngine(FromEngineArgs):
         self._check_awake()
         return cast(Runner, self._runner)
 
-    def _advance(self, runner: Runner) -> None:
-        """Launch what can be launched, and commit the oldest step."""
-        while len(self._in_flight) < self._max_in_flight:
-            step = self._keeper.schedule(self._scheduler)
-            if step is None:
-                break
-            self._note_cache_use(step)
-            self._in_flight.append(runner.launch(step))
-        if self._in_flight:
-            self._commit(self._in_flight.popleft())
-            self._keeper.tidy()
-        else:
-            self._keeper.wait()
-
     def _tidy(self) -> None:
-        self._recover()
+        self._loop.recover()
         if self._keeper.seconds_until_due() == 0:
-            with self._recovering():
+            with self._loop.recovering():
                 self._keeper.tidy()
 
     def _pin_job(self, prompt: PromptType, ttl: float | None) -> Job[Pin]:
-        return self._keeper.pin_job(self._prompts.read(prompt), ttl)
+        return self._keeper.pin_job(self._intake.prompts.read(prompt), ttl)
 
     def _export_job(self, prompt: PromptType) -> "Job[SavedKV]":
-        return self._keeper.export_job(self._prompts.read(prompt), self._live_runner)
+        return self._keeper.export_job(self._intake.prompts.read(prompt), self._live_runner)
 
     def _try_job(self, job: Job[Any]) -> bool:
         """Do `job` now if its prefix is cached, or refuse it, and say whether it has ended."""
         self._live_runner()
-        with self._recovering():
+        with self._loop.recovering():
             return job.try_now()
 
     def _request_for(self, job: Job[Any], request_id: str) -> Request:
@@ -460,9 +318,9 @@ class LLMEngine(FromEngineArgs):
             request = self._request_for(job, uuid.uuid4().hex)
             try:
                 self.submit(request)
-                with self._recovering():
+                with self._loop.recovering():
                     while not request.state.finished:
-                        self._advance(self._live_runner())
+                        self._loop.advance(self._live_runner())
             finally:
                 self.abort_request(request.request_id)
         return job.result()
@@ -471,105 +329,6 @@ class LLMEngine(FromEngineArgs):
         runner = self._live_runner()
         self._tidy()
         arrival = self._keeper.check_import(saved, runner)
-        with self._recovering():
+        with self._loop.recovering():
             arrival.write(self._keeper.protect)
         return arrival.num_tokens
-
-    def _drop(self, request: Request) -> None:
-        self._scheduler.abort(request)
-        self._changed.pop(request, None)
-        self._requests.pop(request.request_id, None)
-
-    def _note_cache_use(self, step: Step) -> None:
-        self._fewest_free_blocks = min(self._fewest_free_blocks, self._tables.num_free_blocks)
-        for admission in step.admissions:
-            request = cast(Request, admission.request_id)
-            if not request.was_admitted:
-                request.was_admitted = True
-                request.state.num_cached_tokens = admission.num_cached_tokens
-                request.state.num_cached_below = self._keeper.credit(admission)
-
-    def _commit(self, launched: LaunchedStep) -> None:
-        tokens, logprobs = launched.wait(), launched.logprobs
-        self._committing = launched.step
-        for scores in launched.prompt_scores:
-            scores.deliver()
-        for key, sample, token_id, reason, entry in self._scheduler.commit(launched.step, tokens):
-            request = cast(Request, key)
-            self._changed[request] = None
-            if token_id == NO_TOKEN:
-                if request.on_computed is not None:
-                    request.on_computed()
-                request.state.finish("length")
-                continue
-            count = request.params.logprobs
-            scored = None if logprobs is None or count is None else logprobs.entry(entry, count)
-            if request.state.append(sample, token_id, reason, scored) and reason is None:
-                self._scheduler.finish(request, sample=sample)  # a stop string
-        self._committing = None
-
-    def _take_outputs(self, taken: dict[Request, RequestOutput]) -> None:
-        """An output enters `taken` before anything forgets it, so that Ctrl-C loses none."""
-        for request in self._changed:
-            if (output := request.state.peek_output()) is not None:
-                taken[request] = output
-                request.state.mark_seen()
-                if output.finished:
-                    del self._requests[request.request_id]
-        self._changed.clear()
-
-    @contextlib.contextmanager
-    def _recovering(self) -> Iterator[None]:
-        """Around work that leaves the books in doubt if it is cut short."""
-        self._recover()
-        try:
-            yield
-        except BaseException:
-            self._start_over()
-            raise
-
-    def _start_over(self) -> None:
-        self._needs_recovery = True
-        self._recover()
-
-    def _recover(self) -> None:
-        """Start again from the committed tokens, if an exception has cut a call short.
-
-        Each part can be repeated, and nothing is forgotten before all are done, so this can be
-        interrupted too.
-        """
-        if not self._needs_recovery:
-            return
-        for request, output in self._unreturned.items():
-            request.state.put_back(output)
-            self._requests[request.request_id] = request
-            self._changed[request] = None
-        self._in_flight.clear()
-        self._scheduler.recover()  # it drops only requests of the step that was being committed
-        damaged = () if self._committing is None else self._committing.request_ids
-        for request in cast(Sequence[Request], damaged):
-            if self._requests.get(request.request_id) is request:
-                self._scheduler.abort(request)
-                request.state.finish("abort")
-                self._changed[request] = None
-        for request in self._unwanted:
-            self._drop(request)
-        self._committing, self._unreturned, self._unwanted = None, {}, ()
-        self._needs_recovery = False
-
-
-def _sampling_defaults(loaded: LoadedModel) -> dict[str, Any]:
-    defaults = read_sampling_defaults(loaded)
-    if "max_new_tokens" in defaults:
-        defaults["max_tokens"] = defaults.pop("max_new_tokens")
-    try:
-        SamplingParams(**defaults)
-    except InvalidArgumentError as error:
-        raise CheckpointError(f"generation_config.json: {error}") from None
-    return defaults
-
-
-def _check_request_id(request_id: object) -> str:
-    if not isinstance(request_id, str):
-        raise InvalidArgumentError(f"request_id must be a str, not {type(request_id).__name__}")
-    return request_id

@@ -13,7 +13,7 @@ from pagedkv import LLM, LLMEngine, RequestOutputKind, SamplingParams
 class Interrupter:
     """Raises once, at the given line of those that run inside its `with` blocks."""
 
-    books = ("llm_engine.py", "outputs.py", "stop.py")
+    books = ("llm_engine.py", "loop.py", "outputs.py", "stop.py")
 
     def __init__(self, line_count):
         self.lines_left = line_count
@@ -155,7 +155,7 @@ def sweep_twice(target, method):
 
 @pytest.mark.parametrize("place", ["launch", "commit", "_take_outputs"])
 def test_a_second_interrupt_during_recovery_loses_nothing(engine, place):
-    target = {"launch": engine._runner, "commit": engine._scheduler}.get(place, engine)
+    target = {"launch": engine._runner, "commit": engine._scheduler}.get(place, engine._loop)
     expected = run(engine, RequestOutputKind.DELTA, Interrupter(-1))
     for interrupter in sweep_twice(target, place):
         completions = run(engine, RequestOutputKind.DELTA, interrupter)

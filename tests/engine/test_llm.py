@@ -269,10 +269,10 @@ def test_logprobs_of_the_whole_vocabulary():
 
 def interrupt_at(line_count):
     """A tracer that raises as Ctrl-C would, at that line of the loop or of its bookkeeping."""
-    lines = itertools.count()
+    lines, books = itertools.count(), ("llm_engine.py", "loop.py", "scheduler.py", "outputs.py")
 
     def trace(frame, event, _):
-        if not frame.f_code.co_filename.endswith(("llm_engine.py", "scheduler.py", "outputs.py")):
+        if not frame.f_code.co_filename.endswith(books):
             return None
         if event == "line" and next(lines) == line_count:
             raise KeyboardInterrupt

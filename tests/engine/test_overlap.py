@@ -116,7 +116,7 @@ def test_the_next_step_is_launched_before_tokens_are_read(monkeypatch):
         return lambda *args: (events.append(name), function(*args))[1]
 
     monkeypatch.setattr(engine._runner, "launch", logged("launch", engine._runner.launch))
-    monkeypatch.setattr(engine, "_commit", logged("read", engine._commit))
+    monkeypatch.setattr(engine._loop, "_commit", logged("read", engine._loop._commit))
     engine.add_request("a", "abc", SamplingParams(max_tokens=3, ignore_eos=True))
     while engine.has_unfinished_requests():
         engine.step()
