@@ -18,6 +18,8 @@ GPU_TOKEN_BUDGET = 4096
 # steps, whose decodes get the weights for free.
 WIDE_MODEL_TOKEN_BUDGET = 1024
 WIDE_MODEL_WIDTH = 4096  # of all query heads together
+# A step of any size past a few dozen tokens reads all experts, and each gets only a share of them.
+EXPERTS_TOKEN_BUDGET = 8192
 CPU_TOKEN_BUDGET = 1024
 GPU_MAX_NUM_SEQS = 256
 CPU_MAX_NUM_SEQS = 64
@@ -92,5 +94,7 @@ def _num_seqs(device: torch.device, specs: Sequence[LayerSpec]) -> int:
 def _token_budget(on_gpu: bool, model: Model) -> int:
     if not on_gpu:
         return CPU_TOKEN_BUDGET
+    if getattr(model, "has_experts", False):
+        return EXPERTS_TOKEN_BUDGET
     is_wide = model.num_heads * model.head_dim >= WIDE_MODEL_WIDTH
     return WIDE_MODEL_TOKEN_BUDGET if is_wide else GPU_TOKEN_BUDGET

@@ -1,15 +1,16 @@
 """Launch the experts' kernels. Grids depend only on shapes, so nothing waits for the routing."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 import triton
 from torch import Tensor
 
 from pagedkv.engine.experts import kernels
-from pagedkv.engine.experts.values import Choices, Experts, Routing
-from pagedkv.engine.layers import Matrix, Norm, tiles
-from pagedkv.engine.layers.fused import MATVEC_MAX_COLUMNS, launch
+from pagedkv.engine.experts.values import Choices, ClampedGate, Experts, Routing
+from pagedkv.engine.layers import Norm, tiles
+from pagedkv.engine.layers.fused import MATVEC_MAX_COLUMNS, launch, silu_multiply
 from pagedkv.gpu import runtime
 
 UP_ROWS = 8
@@ -27,6 +28,21 @@ class Lists(NamedTuple):
 
     counts: Tensor  # [experts]
     pairs: Tensor  # [experts, tokens]
+
+
+class Gating(NamedTuple):
+    """The activation, as the first product applies it, or else as a function to call after it."""
+
+    kind: str | None = None
+    alpha: float | None = None
+    limit: float | None = None
+    function: Callable[[Tensor], Tensor] | None = None
+
+    def constants(self) -> dict[str, Any]:
+        return {"GATE": self.kind, "ALPHA": self.alpha, "LIMIT": self.limit}
+
+    def finish(self, outputs: Tensor) -> Tensor:
+        return outputs if self.function is None else self.function(outputs).contiguous()
 
 
 def choose(logit_parts: Tensor, routing: Routing, slots: Tensor | None) -> Choices:
@@ -49,23 +65,40 @@ def choose(logit_parts: Tensor, routing: Routing, slots: Tensor | None) -> Choic
     return choices
 
 
+def adopt(chosen: Tensor, weights: Tensor, num_experts: int, slots: Tensor | None) -> Choices:
+    (num_tokens, num_choices), new = chosen.shape, chosen.new_empty
+    choices = Choices(new(chosen.shape, dtype=torch.int32), new(chosen.shape, dtype=torch.float32))
+    launch(
+        kernels.adopt_kernel,
+        (num_tokens,),
+        chosen.device,
+        *(chosen.contiguous(), weights.contiguous(), slots, *choices),
+        EXPERTS=num_experts,
+        CHOICES=num_choices,
+        BLOCK_CHOICES=triton.next_power_of_2(num_choices),
+        num_warps=1,
+    )
+    return choices
+
+
 def expert_parts(x: Tensor, choices: Choices, experts: Experts, norm: Norm | None = None) -> Tensor:
     """Only one token may come with a `norm`."""
-    x = x.contiguous()
-    if len(x) == 1:
-        return _down(_up(x, choices, experts, norm), choices, experts)
+    x, gating = x.contiguous(), _gating(experts)
+    (num_tokens, num_choices), (num_rows, _) = choices.experts.shape, experts.shape(experts.gate_up)
+    inner = x.new_empty(num_tokens * num_choices, num_rows // 2 if gating.kind else num_rows)
+    if num_tokens == 1 and not experts.is_transposed:
+        _up(x, choices, experts, norm, inner, gating)
+        return _down(gating.finish(inner), choices, experts)
     assert norm is None
-    num_tokens, num_choices = choices.experts.shape
-    activations = x.new_empty(num_tokens * num_choices, experts.inner_size)
     out = x.new_empty(num_choices, *x.shape)
     lists = sort(choices, experts.num_experts, out)
-    grouped_matmul(x, experts.gate_up, choices, lists, activations, gated=True)
-    grouped_matmul(activations, experts.down, choices, lists, out, gated=False)
+    grouped_matmul(x, experts, choices, lists, inner, gating)
+    grouped_matmul(gating.finish(inner), experts, choices, lists, out, None)
     return out
 
 
 def sort(choices: Choices, num_experts: int, out: Tensor) -> Lists:
-    """It also zeroes the padding tokens of `out`, which no expert will write."""
+    """It also zeroes what no expert will write of `out`."""
     num_tokens, num_choices = choices.experts.shape
     new = choices.experts.new_empty
     lists = Lists(new(num_experts), new(num_experts, num_tokens))
@@ -85,8 +118,12 @@ def sort(choices: Choices, num_experts: int, out: Tensor) -> Lists:
 
 
 def grouped_matmul(
-    x: Tensor, matrix: Matrix, choices: Choices, lists: Lists, out: Tensor, *, gated: bool
+    x: Tensor, experts: Experts, choices: Choices, lists: Lists, out: Tensor, gating: Gating | None
 ) -> None:
+    """The first product, or without `gating` the second."""
+    matrix = experts.gate_up if gating else experts.down
+    bias = experts.gate_up_bias if gating else experts.down_bias
+    num_rows, num_columns = experts.shape(matrix)
     (num_tokens, num_choices), num_experts = choices.experts.shape, len(lists.counts)
     block_m, x_scales = pairs_per_tile(num_tokens, num_choices, num_experts), None
     if x.dtype == torch.float32:  # no tensor cores, and a full tile would not fit the registers
@@ -97,7 +134,7 @@ def grouped_matmul(
         x, x_scales = quantise(x)
     card = runtime.hardware(x.device)
     tile = choose_tile(block_m, x, matrix.weight, card)
-    constants = matrix.constants() | tile.constants()
+    constants = matrix.constants() | {"K": num_columns} | tile.constants()
     is_plain = x.dtype == matrix.weight.dtype and constants["SCALE_BLOCKS"] == 1
     if card.capability == 90 and block_m == MAX_BLOCK_M and is_plain:
         constants["maxnreg"] = REGISTERS_FOR_TWO
@@ -106,14 +143,17 @@ def grouped_matmul(
     max_tiles = (num_pairs + min(num_experts, num_pairs) * (block_m - 1)) // block_m
     launch(
         kernels.grouped_matmul_kernel,
-        (max_tiles * triton.cdiv(len(matrix.weight) // num_experts, tile.block_n),),
+        (max_tiles * triton.cdiv(num_rows, tile.block_n),),
         x.device,
-        *(x, x_scales, *lists, choices.weights, matrix.weight, matrix.scales, out, num_tokens),
+        *(x, x_scales, *lists, choices.weights),
+        *(matrix.weight, matrix.scales, bias, out, num_tokens),
         EXPERTS=num_experts,
         CHOICES=num_choices,
         N=out.shape[-1],
-        GATED=gated,
+        IS_UP=gating is not None,
+        TRANSPOSED=experts.is_transposed,
         BLOCK_EXPERTS=triton.next_power_of_2(num_experts),
+        **(gating or Gating()).constants(),
         **constants,
     )
 
@@ -134,34 +174,48 @@ def choose_tile(block_m: int, x: Tensor, weight: Tensor, card: runtime.Hardware)
     return tiles.Tile(block_m, block_n, block_k=block_k, num_stages=num_stages)
 
 
-def _up(x: Tensor, choices: Choices, experts: Experts, norm: Norm | None) -> Tensor:
-    out, matrix = x.new_empty(choices.experts.shape[1], experts.inner_size), experts.gate_up
-    block_k = min(max(triton.next_power_of_2(experts.hidden_size), 16), MATVEC_MAX_COLUMNS)
+def _gating(experts: Experts) -> Gating:
+    activation = experts.activation
+    if isinstance(activation, ClampedGate):
+        return Gating("clamped", activation.alpha, activation.limit)
+    if activation is None and not experts.is_transposed:
+        return Gating("silu")
+    return Gating(function=activation or silu_multiply)
+
+
+def _up(
+    x: Tensor, choices: Choices, experts: Experts, norm: Norm | None, out: Tensor, gating: Gating
+) -> None:
+    matrix = experts.gate_up
+    num_rows, num_columns = experts.shape(matrix)
+    block_k = min(max(triton.next_power_of_2(num_columns), 16), MATVEC_MAX_COLUMNS)
     launch(
         kernels.expert_up_kernel,
-        (triton.cdiv(2 * experts.inner_size, UP_ROWS), len(out)),
+        (triton.cdiv(num_rows, UP_ROWS), len(out)),
         x.device,
-        *(x, *(norm or (None, 0.0)), choices.experts, matrix.weight, matrix.scales, out),
-        N=experts.inner_size,
+        *(x, *(norm or (None, 0.0)), choices.experts),
+        *(matrix.weight, matrix.scales, experts.gate_up_bias, out),
+        N=out.shape[1],
         BLOCK_N=UP_ROWS,
         BLOCK_K=block_k,
         num_warps=max(block_k // UP_COLUMNS_PER_WARP, 1),
+        **gating.constants(),
         **matrix.constants(),
     )
-    return out
 
 
 def _down(activations: Tensor, choices: Choices, experts: Experts) -> Tensor:
-    out, matrix = activations.new_empty(1, 1, experts.hidden_size), experts.down
+    matrix, (num_rows, _) = experts.down, experts.shape(experts.down)
+    out = activations.new_empty(1, 1, num_rows)
     block_choices = triton.next_power_of_2(len(activations))
     block_n = max(DOWN_BYTES_PER_COLUMN // matrix.weight.itemsize // block_choices, 1)
     launch(
         kernels.expert_down_kernel,
-        (triton.cdiv(experts.hidden_size, block_n),),
+        (triton.cdiv(num_rows, block_n),),
         out.device,
-        *(activations, *choices, matrix.weight, matrix.scales, out),
+        *(activations, *choices, matrix.weight, matrix.scales, experts.down_bias, out),
         CHOICES=len(activations),
-        N=experts.hidden_size,
+        N=num_rows,
         BLOCK_CHOICES=block_choices,
         BLOCK_N=block_n,
         BLOCK_K=DOWN_COLUMNS,

@@ -1,6 +1,8 @@
 """Choose experts, sort the choices by expert, and multiply by the experts' weights.
 
-A pair is a token and one of its choices, numbered `token * CHOICES + choice`.
+A pair is a token and one of its choices, numbered `token * CHOICES + choice`. A product has N
+outputs. With the GATE "silu" their N gates come first and then their values, with "clamped" gates
+and values take turns, and with `None` there are no gates.
 """
 
 import triton
@@ -57,6 +59,47 @@ def choose_kernel(
     tl.store(weights_ptr + pairs, weights, choices < CHOICES)
 
 
+@triton.jit(do_not_specialize_on_alignment=["chosen_ptr", "shares_ptr", "slots_ptr"])
+def adopt_kernel(
+    chosen_ptr: tl.tensor,
+    shares_ptr: tl.tensor,
+    slots_ptr: tl.tensor,
+    experts_ptr: tl.tensor,
+    weights_ptr: tl.tensor,
+    EXPERTS: tl.constexpr,
+    CHOICES: tl.constexpr,
+    BLOCK_CHOICES: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """Another router's choices. One program for each token.
+
+    An expert that is chosen twice runs once, with both weights. transformers gives a choice that
+    is out of range no weight, so any expert will do for it.
+    """
+    release_successor(PDL)
+    token, choices = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_CHOICES)
+    pairs, inside = token * CHOICES + choices, choices < CHOICES
+
+    wait_for_predecessor(PDL)
+    is_padding = False if slots_ptr is None else tl.load(slots_ptr + token) < 0
+    chosen = tl.load(chosen_ptr + pairs, inside, other=0).to(tl.int32)
+    chosen = tl.minimum(tl.maximum(chosen, 0), EXPERTS - 1)
+    shares = tl.load(shares_ptr + pairs, inside, other=0.0).to(tl.float32)
+    are_same = chosen[:, None] == chosen[None, :]
+    first = tl.min(tl.where(are_same, choices[None, :], BLOCK_CHOICES), axis=1)
+    chosen = tl.where(first == choices, chosen, -1)
+    tl.store(experts_ptr + pairs, tl.where(is_padding, -1, chosen), inside)
+    tl.store(weights_ptr + pairs, tl.sum(tl.where(are_same, shares[None, :], 0.0), axis=1), inside)
+
+
+@triton.jit
+def gate_clamped(
+    gate: tl.tensor, up: tl.tensor, ALPHA: tl.constexpr, LIMIT: tl.constexpr
+) -> tl.tensor:
+    gate = tl.minimum(gate, LIMIT)
+    return gate * tl.sigmoid(gate * ALPHA) * (tl.minimum(tl.maximum(up, -LIMIT), LIMIT) + 1)
+
+
 @triton.jit
 def expert_up_kernel(
     x_ptr: tl.tensor,
@@ -65,7 +108,11 @@ def expert_up_kernel(
     experts_ptr: tl.tensor,
     weight_ptr: tl.tensor,
     scale_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
     out_ptr: tl.tensor,  # [choices, N]
+    GATE: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
     SCALE_ROWS: tl.constexpr,
@@ -74,13 +121,15 @@ def expert_up_kernel(
     BLOCK_K: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """One token's activations. A program for each block of gates, and each choice."""
+    """One token's activations. A program for each block of rows, and each choice."""
+    NUM_ROWS: tl.constexpr = N if GATE is None else 2 * N
     release_successor(PDL)
     block, choice = tl.program_id(0), tl.program_id(1)
     wait_for_predecessor(PDL)
     expert = tl.load(experts_ptr + choice)
     if expert >= 0:
-        rows = expert.to(tl.int64) * 2 * N + weight_rows(block, N, BLOCK_N, True, 1)
+        rows = weight_rows(block, N if GATE == "silu" else NUM_ROWS, BLOCK_N, GATE == "silu", 1)
+        rows += expert.to(tl.int64) * NUM_ROWS
         out = rows_times_vector(
             weight_ptr,
             scale_ptr,
@@ -96,8 +145,17 @@ def expert_up_kernel(
             BLOCK_K,
             False,
         )
-        outputs = block * (BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2)
-        tl.store(out_ptr + choice * N + outputs, gate_pairs(out), outputs < N)
+        if bias_ptr is not None:
+            out += tl.load(bias_ptr + rows).to(tl.float32)
+        if GATE == "silu":
+            activations = gate_pairs(out)
+        elif GATE == "clamped":
+            gate, up = tl.split(out.reshape(BLOCK_N // 2, 2))
+            activations = gate_clamped(gate, up, ALPHA, LIMIT)
+        else:
+            activations = out
+        outputs = block * activations.shape[0] + tl.arange(0, activations.shape[0])
+        tl.store(out_ptr + choice * N + outputs, activations, outputs < N)
 
 
 @triton.jit
@@ -107,6 +165,7 @@ def expert_down_kernel(
     weights_ptr: tl.tensor,
     weight_ptr: tl.tensor,
     scale_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
     out_ptr: tl.tensor,
     CHOICES: tl.constexpr,
     N: tl.constexpr,
@@ -129,7 +188,7 @@ def expert_down_kernel(
     weights = tl.load(weights_ptr + choices, lanes % BLOCK_CHOICES < CHOICES, other=0.0)
     total = tl.zeros((BLOCK_N,), tl.float32)
     if tl.load(experts_ptr) >= 0:
-        rows = experts * N + tl.minimum(first + lanes // BLOCK_CHOICES, N - 1)
+        rows = tl.maximum(experts, 0) * N + tl.minimum(first + lanes // BLOCK_CHOICES, N - 1)
         out = rows_times_vector(
             weight_ptr,
             scale_ptr,
@@ -145,7 +204,10 @@ def expert_down_kernel(
             BLOCK_K,
             False,
         )
-        total = tl.sum((out * weights).reshape(BLOCK_N, BLOCK_CHOICES), axis=1)
+        if bias_ptr is not None:
+            out += tl.load(bias_ptr + rows).to(tl.float32)
+        out = tl.where(experts >= 0, out * weights, 0.0)  # no activations were written for none
+        total = tl.sum(out.reshape(BLOCK_N, BLOCK_CHOICES), axis=1)
     outputs = first + tl.arange(0, BLOCK_N)
     tl.store(out_ptr + outputs, total, outputs < N)
 
@@ -164,7 +226,7 @@ def sort_kernel(
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A program for each expert lists its pairs. One for each token zeroes it if it is padding."""
+    """A program for each expert lists its pairs. One for each token zeroes it if it has a -1."""
     release_successor(PDL)
     lanes = tl.arange(0, BLOCK)
     wait_for_predecessor(PDL)
@@ -183,7 +245,8 @@ def sort_kernel(
         tl.store(counts_ptr + expert, count)
     else:
         token = (tl.program_id(0) - EXPERTS).to(tl.int64)
-        if tl.load(experts_ptr + token * CHOICES) < 0:
+        ranks = tl.arange(0, BLOCK_CHOICES)
+        if tl.min(tl.load(experts_ptr + token * CHOICES + ranks, ranks < CHOICES, other=0)) < 0:
             for choice in range(CHOICES):
                 for column in tl.static_range(0, WIDTH, BLOCK):
                     ptrs = out_ptr + (choice * num_tokens + token) * WIDTH + column + lanes
@@ -209,14 +272,15 @@ def find_tile(
 
 @triton.jit(do_not_specialize=["num_tokens"])
 def grouped_matmul_kernel(
-    x_ptr: tl.tensor,  # a row for each token if gated, else for each pair
+    x_ptr: tl.tensor,  # a row for each token if IS_UP, else for each pair
     x_scale_ptr: tl.tensor,
     counts_ptr: tl.tensor,
     pairs_ptr: tl.tensor,
     weights_ptr: tl.tensor,
     weight_ptr: tl.tensor,
     scale_ptr: tl.tensor,
-    out_ptr: tl.tensor,  # [pairs, N] if gated, else [CHOICES, num_tokens, N] and weighted
+    bias_ptr: tl.tensor,
+    out_ptr: tl.tensor,  # [pairs, N] if IS_UP, else [CHOICES, num_tokens, N] and weighted
     num_tokens: tl.tensor,
     EXPERTS: tl.constexpr,
     CHOICES: tl.constexpr,
@@ -224,7 +288,11 @@ def grouped_matmul_kernel(
     K: tl.constexpr,
     SCALE_ROWS: tl.constexpr,
     SCALE_BLOCKS: tl.constexpr,
-    GATED: tl.constexpr,
+    IS_UP: tl.constexpr,
+    GATE: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
     BLOCK_EXPERTS: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -232,7 +300,7 @@ def grouped_matmul_kernel(
     PDL: tl.constexpr,
 ) -> None:
     """A program for each block of rows, in each tile of one expert's pairs that there could be."""
-    NUM_ROWS: tl.constexpr = 2 * N if GATED else N
+    NUM_ROWS: tl.constexpr = N if GATE is None else 2 * N
     NUM_BLOCKS: tl.constexpr = (NUM_ROWS + BLOCK_N - 1) // BLOCK_N
     tile, block = tl.program_id(0) // NUM_BLOCKS, tl.program_id(0) % NUM_BLOCKS
 
@@ -243,14 +311,17 @@ def grouped_matmul_kernel(
     expert, places = expert.to(tl.int64), first + tl.arange(0, BLOCK_M)
     is_pair = places < tl.load(counts_ptr + expert)
     pairs = tl.load(pairs_ptr + expert * num_tokens + places, is_pair, other=0)
-    rows = expert * NUM_ROWS + weight_rows(block, N, BLOCK_N, GATED, 8)
+    if TRANSPOSED:  # the compiler sees that these rows are neighbours, and so loads several at once
+        rows = (block * BLOCK_N + tl.arange(0, BLOCK_N)) % NUM_ROWS
+    else:
+        rows = weight_rows(block, N if GATE == "silu" else NUM_ROWS, BLOCK_N, GATE == "silu", 8)
     out = rows_times_tokens(
         weight_ptr,
         scale_ptr,
-        rows,
+        expert * (NUM_ROWS * K if TRANSPOSED else NUM_ROWS) + rows,
         x_ptr,
         x_scale_ptr,
-        pairs // CHOICES if GATED else pairs,
+        pairs // CHOICES if IS_UP else pairs,
         is_pair,
         0,
         K,
@@ -258,11 +329,19 @@ def grouped_matmul_kernel(
         SCALE_ROWS,
         SCALE_BLOCKS,
         BLOCK_K,
+        NUM_ROWS if TRANSPOSED else None,
     )
     release_successor(PDL)
 
-    if GATED:
-        out, out_rows = gate_runs(out), pairs
+    if bias_ptr is not None:
+        out += tl.load(bias_ptr + expert * NUM_ROWS + rows).to(tl.float32)[:, None]
+    if GATE == "silu":
+        out = gate_runs(out)
+    elif GATE == "clamped":
+        gate, up = tl.split(out.reshape(BLOCK_N // 2, 2, BLOCK_M).permute(0, 2, 1))
+        out = gate_clamped(gate, up, ALPHA, LIMIT)
+    if IS_UP:
+        out_rows = pairs
     else:
         out *= tl.load(weights_ptr + pairs, is_pair, other=0.0)[None, :]
         out_rows = pairs % CHOICES * num_tokens + pairs // CHOICES

@@ -1,17 +1,15 @@
 """The feed-forward blocks that the decoder calls."""
 
-import functools
-import importlib
-from types import ModuleType
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from pagedkv.engine.experts import reference
-from pagedkv.engine.experts.values import Choices, Experts, Routing
+from pagedkv.engine.experts.values import Experts, Routing
 from pagedkv.engine.layers import FeedForward, Norm, Projection, add_rms_norm
-from pagedkv.gpu import runtime
+from pagedkv.engine.layers.ops import by_device
+
+implementation = by_device("pagedkv.engine.experts.fused", reference)
 
 
 class Mixture(NamedTuple):
@@ -51,17 +49,13 @@ class WithSharedExpert(NamedTuple):
         return parts, total
 
 
-def expert_parts(x: Tensor, choices: Choices, experts: Experts) -> Tensor:
-    """The weighted outputs of each token's experts, as terms [parts, tokens, hidden] to add up.
+def run_experts(
+    x: Tensor, chosen: Tensor, weights: Tensor, experts: Experts, slots: Tensor | None = None
+) -> Tensor:
+    """The weighted sum of each token's experts, for any router's choices [tokens, choices].
 
-    It serves any router. A padding token gets zeros.
+    A token whose entry in `slots` is negative is padding, and gets zeros.
     """
-    return implementation(x.device).expert_parts(x, choices, experts)
-
-
-@functools.cache
-def implementation(device: torch.device) -> ModuleType:
-    """`fused` on a GPU with Triton installed, else `reference`. Both have the same functions."""
-    if runtime.has_triton(device):
-        return importlib.import_module("pagedkv.engine.experts.fused")
-    return reference
+    code = implementation(x.device)
+    parts = code.expert_parts(x, code.adopt(chosen, weights, experts.num_experts, slots), experts)
+    return parts[0] if len(parts) == 1 else parts.sum(0)

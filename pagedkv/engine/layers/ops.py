@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+from collections.abc import Callable
 from types import ModuleType
 
 import torch
@@ -11,6 +12,16 @@ from pagedkv.engine.layers import reference
 from pagedkv.engine.layers.protocols import Projection
 from pagedkv.engine.layers.values import Dense, Norm, Rope, Scale
 from pagedkv.gpu import runtime
+
+
+def by_device(kernels: str, plain: ModuleType) -> Callable[[torch.device], ModuleType]:
+    """Chooses the module named `kernels` on a GPU with Triton. `plain` has the same functions."""
+    return functools.cache(
+        lambda device: importlib.import_module(kernels) if runtime.has_triton(device) else plain
+    )
+
+
+implementation = by_device("pagedkv.engine.layers.fused", reference)
 
 
 class Linear(Dense):
@@ -80,11 +91,3 @@ def rope_and_write_kv(
     return implementation(q.device).rope_and_write_kv(
         q, k, v, k_cache, v_cache, slots, rope, k_scale, v_scale
     )
-
-
-@functools.cache
-def implementation(device: torch.device) -> ModuleType:
-    """`fused` on a GPU with Triton installed, else `reference`. Both have the same functions."""
-    if runtime.has_triton(device):
-        return importlib.import_module("pagedkv.engine.layers.fused")
-    return reference

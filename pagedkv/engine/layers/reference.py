@@ -17,7 +17,7 @@ def linear_parts(x: Tensor, projection: Dense) -> Tensor:
 
 def add_rms_norm(update: Tensor, residual: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
     residual = sum(update.unbind(), residual).to(residual.dtype)
-    return _rms_norm(residual, norm), residual
+    return rms_norm(residual, norm), residual
 
 
 def silu_multiply(gate_up: Tensor) -> Tensor:
@@ -45,7 +45,7 @@ def rope_and_write_kv(
     v_scale: Scale,
 ) -> Tensor:
     cos, sin = rope.cos[:, None], rope.sin[:, None]
-    k = _rotate(k, cos, sin, rope.k_norm)
+    k = rotate(k, cos, sin, rope.k_norm)
     written = slots >= 0
     if not written.all():
         slots, k, v = slots[written], k[written], v[written]
@@ -53,15 +53,15 @@ def rope_and_write_kv(
     places = (slots // block_size, slots % block_size)
     k_cache[places] = _to_cache_dtype(k, k_cache.dtype, k_scale)
     v_cache[places] = _to_cache_dtype(v, v_cache.dtype, v_scale)
-    return _rotate(q, cos, sin, rope.q_norm).to(q.dtype)
+    return rotate(q, cos, sin, rope.q_norm).to(q.dtype)
 
 
-def _rms_norm(x: Tensor, norm: Norm) -> Tensor:
+def rms_norm(x: Tensor, norm: Norm) -> Tensor:
     return functional.rms_norm(x, x.shape[-1:], norm.weight.to(x.dtype), norm.eps)
 
 
-def _rotate(heads: Tensor, cos: Tensor, sin: Tensor, norm: Norm | None) -> Tensor:
-    heads = heads.float() if norm is None else _rms_norm(heads.float(), norm)
+def rotate(heads: Tensor, cos: Tensor, sin: Tensor, norm: Norm | None) -> Tensor:
+    heads = heads.float() if norm is None else rms_norm(heads.float(), norm)
     low, high = heads.chunk(2, dim=-1)
     halves = (low * cos).addcmul_(high, sin, value=-1), (high * cos).addcmul_(low, sin)
     return torch.cat(halves, dim=-1)

@@ -23,6 +23,14 @@ class Matrix(NamedTuple):
     scales: Tensor | None = None  # float32 [rows / those that share one, 1 or blocks of columns]
     rounds_inputs: bool = False  # whether many tokens may be quantised too
 
+    def rows(self, start: int, stop: int) -> "Matrix":
+        """A view. Rows that share a scale must stay together."""
+        scales = self.scales
+        if scales is not None:
+            step = len(self.weight) // len(scales)
+            scales = scales[start // step : stop // step]
+        return Matrix(self.weight[start:stop], scales, self.rounds_inputs)
+
     def constants(self) -> dict[str, int]:
         """What the kernels need to find a weight's scale."""
         num_rows, num_columns = self.weight.shape

@@ -167,6 +167,7 @@ def fp8_matmul_kernel(
         SCALE_ROWS,
         SCALE_BLOCKS,
         BLOCK_K,
+        None,
     )
     if bias_ptr is not None:
         out += tl.where(part == 0, tl.load(bias_ptr + rows).to(tl.float32), 0.0)[:, None]

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from pagedkv.engine.layers.values import SCALE_BLOCK, Matrix
+
 FP8 = torch.float8_e4m3fn
 LARGEST = torch.finfo(FP8).max
 MIN_SCALE = 2.0**-100  # for a block of zeros
@@ -35,6 +37,15 @@ def quantise(values: Tensor, block: Block) -> tuple[Tensor, Tensor]:
 def dequantise(values: Tensor, scales: Tensor, block: Block) -> Tensor:
     """In float32."""
     return values.float().mul_(spread(scales, block, Block(1, 1), values.shape))
+
+
+def values_of(matrix: Matrix, dtype: torch.dtype) -> Tensor:
+    """Its weight if it has no scales, and else a dequantised copy."""
+    weight, scales, _ = matrix
+    if scales is None:
+        return weight
+    columns = SCALE_BLOCK if scales.shape[1] > 1 else weight.shape[1]
+    return dequantise(weight, scales, Block(len(weight) // len(scales), columns)).to(dtype)
 
 
 def spread(scales: Tensor, block: Block, other: Block, shape: tuple[int, ...]) -> Tensor:

@@ -20,6 +20,7 @@ from tests.engine.test_llm import generate, make
 
 SCALED = {"kv_cache_dtype": "fp8", "calculate_kv_scales": True}
 FP8, ROUTE = {"quantization": "fp8"}, {"model_impl": "transformers"}
+OTHER_LAYERS = {"qwen3_5_text": "linear", "gemma3_text": "sliding", "gpt_oss": "sliding"}
 UP = "model.layers.0.mlp.experts.1.up_proj"
 
 
@@ -29,8 +30,8 @@ def slow(*values):
 
 def save(folder, kind, seed, *, in_fp8=False):
     settings = {"num_hidden_layers": 2}
-    if kind == "qwen3_5_text":
-        settings["layer_types"] = ["linear_attention", "full_attention"]
+    if other := OTHER_LAYERS.get(kind):
+        settings["layer_types"] = [f"{other}_attention", "full_attention"]
     model, generator = tiny_model(kind, **settings), torch.Generator().manual_seed(seed)
     for weight in model.parameters():
         weight.data.mul_(1 + torch.randn(weight.shape, generator=generator) / 8)
@@ -167,7 +168,7 @@ def test_how_the_route_holds_a_model_is_no_part_of_it(tmp_path, monkeypatch):
         load_file(tmp_path / "model.safetensors")
     )
     edit_config(tmp_path, transformers_version="9.0")
-    monkeypatch.setattr(pretrained, "lay_end_to_end", lambda model: None)
+    monkeypatch.setattr(pretrained, "lay_out", lambda model: None)
     monkeypatch.setattr("pagedkv.engine.model.from_transformers.fused.swap_layers", lambda *_: dict)
     assert fingerprint(load_model(tmp_path, device="cpu", **ROUTE).model) == fingerprint(
         swapped.model

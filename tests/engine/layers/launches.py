@@ -2,7 +2,7 @@
 
 import torch
 
-from pagedkv.engine.experts import Experts, Routing
+from pagedkv.engine.experts import ClampedGate, Experts, Routing
 from pagedkv.engine.experts import fused as experts
 from pagedkv.engine.layers import Linear, Matrix, Norm, Rope, fused
 from pagedkv.engine.quantization.linear import Fp8Linear, Fp8MLP
@@ -54,9 +54,31 @@ def mixture():
     plain = Experts(60, Matrix(empty(60 * 512, 1024)), Matrix(empty(60 * 1024, 256)))
     cases = [(plain, 1), (plain, 2048)]
     if runtime.hardware(torch.device("cpu")).capability >= 89:
-        matrices = (fp8_matrix(*each.weight.shape, blocks=True) for each in plain[1:])
+        matrices = (fp8_matrix(*each.weight.shape, blocks=True) for each in plain[1:3])
         cases.append((Experts(60, *matrices), 16))
     for weights, num_tokens in cases:
         slots = empty(num_tokens, dtype=torch.int64)
         choices = experts.choose(empty(1, num_tokens, 60), Routing(6, True), slots)
         experts.expert_parts(empty(num_tokens, 1024), choices, weights)
+    of_another_router(1, plain)
+
+
+def of_another_router(num_tokens, weights, num_choices=6):
+    slots, shares = empty(num_tokens, dtype=torch.int64), torch.empty(num_tokens, num_choices)
+    choices = experts.adopt(shares.long(), shares, weights.num_experts, slots)
+    experts.expert_parts(empty(num_tokens, weights.shape(weights.gate_up)[1]), choices, weights)
+
+
+def deepseek_v2_lite():
+    weights = Experts(64, Matrix(empty(64 * 2816, 2048)), Matrix(empty(64 * 2048, 1408)))
+    for num_tokens in 1, 16, 128, 256, 8192:
+        of_another_router(num_tokens, weights)
+
+
+def gpt_oss():
+    rest = empty(32, 5760), empty(32, 2880), ClampedGate(1.702, 7.0)
+    down = Matrix(empty(32 * 2880, 2880))
+    for num_tokens in 1, 2048:
+        of_another_router(num_tokens, Experts(32, Matrix(empty(32 * 5760, 2880)), down, *rest), 4)
+        transposed = Experts(32, Matrix(empty(32 * 2880, 5760)), down, *rest, is_transposed=True)
+        of_another_router(num_tokens, transposed, 4)

@@ -3,7 +3,9 @@
 import pytest
 import torch
 
-from pagedkv.engine.experts import Choices, Experts, Routing, reference
+from pagedkv.engine.experts import Choices, ClampedGate, Experts, Routing, ops, reference
+from pagedkv.engine.layers import Matrix
+from pagedkv.engine.layers.reference import silu_multiply
 from pagedkv.engine.quantization.scales import Block
 from tests import offline
 from tests.engine.layers.fp8 import Inputs, error, mend_interpreter, mlp, random_matrix, rounded
@@ -93,6 +95,54 @@ def test_outputs(device, monkeypatch, num_tokens, hidden, inner, form):
     assert not actual[num_real:].any()
 
 
+CLAMPED = ClampedGate(1.702, 0.7)
+
+
+@pytest.mark.filterwarnings("ignore:invalid value", "ignore:overflow")  # in unwritten rows
+@pytest.mark.parametrize(
+    ("dtype", "num_tokens", "hidden", "activation", "is_transposed"),
+    [
+        *((torch.float32, 1, 12, each, False) for each in (None, CLAMPED, torch.sin)),
+        (torch.float32, 1, 40, None, True),
+        (torch.float32, 30, 72, torch.sin, True),
+        (torch.float32, 4, 72, CLAMPED, False),
+        (HALF, 4, 136, CLAMPED, True),
+        (HALF, 50, 72, None, False),
+        *(
+            pytest.param(torch.bfloat16, count, 576, *form, marks=pytest.mark.gpu)
+            for count in (1, 40, 900)
+            for form in [(None, False), (CLAMPED, False), (CLAMPED, True)]
+        ),
+    ],
+)
+def test_another_routers_choices(
+    device, monkeypatch, dtype, num_tokens, hidden, activation, is_transposed
+):
+    """Expert 1 gets every token, and 0 none. Some are chosen twice, and one is out of range."""
+    torch.manual_seed(0)
+    inner = hidden // 2
+    shapes = (inner if activation is torch.sin else hidden, hidden), (hidden, inner)
+    weights = [(torch.randn(5, *each) / each[1] ** 0.5).to(device, dtype) for each in shapes]
+    biases = [torch.randn(5, each[0]).to(device, dtype) for each in shapes]
+    matrices = (Matrix((w.mT if is_transposed else w).contiguous().flatten(0, 1)) for w in weights)
+    experts = Experts(5, *matrices, *biases, activation, is_transposed)
+    x, shares = torch.randn(num_tokens, hidden).to(device, dtype), torch.rand(num_tokens, 3)
+    chosen, shares = torch.randint(2, 5, (num_tokens, 3), device=device), shares.to(device, dtype)
+    chosen[:, 0], chosen[0, 1], chosen[0, 2] = 1, 5, 4
+    slots = max(num_tokens - 2, 0) - torch.arange(num_tokens, device=device)
+
+    first = x.float() @ weights[0].float().mT + biases[0][:, None]
+    outputs = (activation or silu_multiply)(first) @ weights[1].float().mT + biases[1][:, None]
+    picked = outputs[chosen.clamp(max=4).T, torch.arange(num_tokens, device=device)]
+    expected = (picked * shares.T[:, :, None]).sum(0)
+    for code in fused, reference:
+        monkeypatch.setattr(ops, "implementation", lambda device, code=code: code)
+        actual = ops.run_experts(x, chosen, shares, experts, slots)
+        tolerance = max(3 * torch.finfo(dtype).eps, 1e-5)
+        assert error(actual[slots >= 0], expected[slots >= 0]) < tolerance
+        assert not actual[slots < 0].any()
+
+
 @pytest.mark.parametrize("num_tokens", [1, 2])
 def test_a_step_of_only_padding(device, num_tokens):
     gate_up, down = (random_matrix(*shape, None, device, HALF)[0] for shape in [(32, 8), (16, 8)])
@@ -109,9 +159,17 @@ def test_a_step_of_only_padding(device, num_tokens):
 )
 def test_kernels_compile(target):
     assert offline.compiled_kernels(target, "tests.engine.layers.launches:mixture") == {
+        "adopt_kernel",
         "choose_kernel",
         "expert_down_kernel",
         "expert_up_kernel",
         "grouped_matmul_kernel",
         "sort_kernel",
     }
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["deepseek_v2_lite", "gpt_oss"])
+def test_kernels_compile_at_real_sizes(model):
+    found = offline.compiled_kernels("sm_90", f"tests.engine.layers.launches:{model}")
+    assert found >= {"expert_down_kernel", "expert_up_kernel", "grouped_matmul_kernel"}

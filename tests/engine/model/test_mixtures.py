@@ -9,8 +9,10 @@ from bench.architectures.compare import ENGINE, TOLERANCE, compare
 from pagedkv import LLM, SamplingParams
 from pagedkv.engine.experts import ops, reference
 from pagedkv.engine.graphs import Buckets
+from pagedkv.engine.limits import Limits
 from pagedkv.engine.model import load_model
 from pagedkv.engine.model.decoder import Decoder
+from pagedkv.engine.options import EngineOptions
 from pagedkv.errors import CheckpointError
 from tests.engine.layers.fp8 import error
 from tests.engine.model.dense import TOKENS, dense_logits
@@ -131,3 +133,19 @@ def test_a_checkpoints_trusted_code_comes_first(write_config):
 def test_a_wrong_key_is_named(write_config, wrong):
     with pytest.raises(CheckpointError, match=min(wrong)):
         load_model(write_config("qwen3_moe", **SMALL | wrong), model_impl="native")
+
+
+@pytest.mark.parametrize(
+    ("kind", "model_impl", "budget"),
+    [
+        ("qwen3_moe", "native", 8192),
+        ("qwen3_moe", "transformers", 8192),
+        ("qwen3", "transformers", 4096),
+    ],
+)
+def test_experts_get_more_tokens_a_step_on_a_gpu(write_config, kind, model_impl, budget):
+    folder = write_config(kind, head_dim=8, **SMALL)
+    model = load_model(folder, device="cpu", load_format="dummy", model_impl=model_impl).model
+    for device, expected in ("cuda", budget), ("cpu", 1024):
+        limits = Limits.choose(EngineOptions(), torch.device(device), model)
+        assert limits.max_num_batched_tokens == expected

@@ -90,11 +90,14 @@ def rows_times_tokens(
     SCALE_ROWS: tl.constexpr,
     SCALE_BLOCKS: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    COLUMN_STRIDE: tl.constexpr,  # `None`, or that of a transposed weight, whose row stride is 1
 ) -> tl.tensor:
     """[rows, tokens], over SPAN columns. Weights that are narrower than x are widened."""
     tl.static_assert(SCALE_BLOCKS == 1 or BLOCK_K <= SCALE_BLOCK)
     columns = first_column + tl.arange(0, BLOCK_K)
-    weight_ptrs = weight_ptr + rows[:, None] * K + columns[None, :]
+    STEP: tl.constexpr = 1 if COLUMN_STRIDE is None else COLUMN_STRIDE
+    weight_ptrs = weight_ptr + rows[:, None] * (K if COLUMN_STRIDE is None else 1)
+    weight_ptrs += columns[None, :] * STEP
     x_ptrs = x_ptr + tokens[None, :].to(tl.int64) * K + columns[:, None]
     row_scales = rows // SCALE_ROWS * SCALE_BLOCKS
 
@@ -110,11 +113,11 @@ def rows_times_tokens(
         out = out.T
     for start in range(0, SPAN, BLOCK_K):
         if SPAN % BLOCK_K == 0:
-            weights = tl.load(weight_ptrs + start)
+            weights = tl.load(weight_ptrs + start * STEP)
             x = tl.load(x_ptrs + start, is_token[None, :], other=0.0)
         else:
             inside = start + columns < K
-            weights = tl.load(weight_ptrs + start, inside[None, :], other=0.0)
+            weights = tl.load(weight_ptrs + start * STEP, inside[None, :], other=0.0)
             x = tl.load(x_ptrs + start, inside[:, None] & is_token[None, :], other=0.0)
         if FLIPS:
             left, right = x.T, widen(weights.T, x.dtype)

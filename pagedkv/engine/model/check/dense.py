@@ -52,6 +52,7 @@ class DenseRunner:
         pairs = [pair for piece in pieces for pair in enumerate(piece.token_ids, piece.start)]
         columns = zip(*pairs, *[(0, 0)] * padding, strict=True)
         positions, token_ids = (torch.tensor(column, device=self._device) for column in columns)
+        self.slots = torch.tensor([0] * len(pairs) + [-1] * padding, device=self._device)
         hidden = self._model.forward(token_ids, positions, self)
         if not isinstance(hidden, Tensor) or hidden.shape[:1] != token_ids.shape:
             raise InvalidArgumentError("model.forward must return a tensor [tokens, hidden]")

@@ -79,6 +79,7 @@ class TransformersModel:
         if self.vocab_size > getattr(module.get_input_embeddings(), "num_embeddings", 2**63):
             raise CheckpointError("it has logits for tokens that it cannot embed")
         self._body = module.get_submodule(traced.body)
+        self.has_experts = fused.has_experts(self._body)
         self._derive = fused.swap_layers(module, self._body, calls)
         # The model's own code scales and caps its logits: this copy of it skips only the body.
         skip = functools.partial(_skip_body, traced.body_output)

@@ -68,6 +68,7 @@ class EnginePass:
         self, specs: Sequence[KVSpec | StateSpec], positions: Tensor, attend: Attend
     ) -> None:
         self.positions, self.is_decode = positions, attend.is_decode
+        self.slots: Tensor | None = getattr(attend, "slots", None)  # negative for padding
         self.derived: dict[Any, Any] = {}  # what is worked out once for all layers
         self._specs, self._attend = specs, attend
         self._layers = iter(range(len(specs)))

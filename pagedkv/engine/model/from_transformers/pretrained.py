@@ -16,7 +16,7 @@ from transformers.models.auto import modeling_auto
 from pagedkv.engine.model.checkpoint import Checkpoint, describe
 from pagedkv.engine.model.config import class_names, refuse_other_weights, with_text_part
 from pagedkv.engine.model.from_transformers.config_file import check_rope_keys, plain_copy
-from pagedkv.engine.model.from_transformers.fused import lay_end_to_end
+from pagedkv.engine.model.from_transformers.fused import lay_out
 from pagedkv.engine.model.settings import Settings
 from pagedkv.engine.model.stored import StoredTensor, open_tensors
 from pagedkv.engine.model.weights import FLOAT_FORMATS, not_float, warn_of_untied
@@ -96,7 +96,7 @@ class Pretrained:
 
 
 def _place(model: nn.Module, device: torch.device) -> nn.Module:
-    lay_end_to_end(model.to(device))
+    lay_out(model.to(device))
     return model
 
 

@@ -19,10 +19,7 @@ _SIZED_BY_VALUES = {
     *("argwhere", "bincount", "masked_select", "nonzero", "unique", "unique_consecutive"),
 }
 _FROM_HOST = {"as_tensor", "tensor"}
-_REFERENCES = {
-    "pagedkv.engine.recurrent.reference",
-    "pagedkv.engine.model.from_transformers.fused.reference",
-}
+_REFERENCES = {"pagedkv.engine.recurrent.reference", "pagedkv.engine.experts.reference"}
 
 
 def find_sync(run: Callable[[], object], device: torch.device) -> str | None:

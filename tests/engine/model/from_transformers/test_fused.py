@@ -9,8 +9,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from bench.architectures.compare import ENGINE, TOLERANCE, compare
 from bench.architectures.tiny import tiny_model
-from pagedkv import LLM
+from pagedkv import LLM, SamplingParams
 from pagedkv.engine import layers
+from pagedkv.engine.experts import reference as experts_reference
+from pagedkv.engine.graphs import Buckets
 from pagedkv.engine.layers import Linear, Norm
 from pagedkv.engine.model import load_model
 from pagedkv.engine.model.check import state_tensors
@@ -117,7 +119,30 @@ def test_experts_keep_a_gate_that_is_not_ours():
     gate = experts._apply_gate
     experts._apply_gate = lambda x: gate(x.clamp(max=1e4))
     plain, clipped = (each.mlp.experts for each in load_model(model).model.module.model.layers)
-    assert (plain.forward.activate, clipped.forward.activate) == (None, clipped._apply_gate)
+    assert plain.forward.experts.activation is None
+    assert clipped.forward.experts.activation == clipped._apply_gate
+
+
+def test_gpt_oss_gets_our_gate_and_from_a_checkpoint_contiguous_rows(tmp_path):
+    model = tiny_model("gpt_oss")
+    model.save_pretrained(tmp_path)
+    for given in model, tmp_path:
+        layer = load_model(given, device="cpu").model.module.model.layers[0]
+        experts = layer.mlp.experts.forward.experts
+        assert (experts.activation, experts.is_transposed) == ((1.702, 7), given is model)
+
+
+def test_padding_wakes_no_expert(monkeypatch):
+    def watch(x, choices, *others):
+        awake.append((len(x), int((choices.experts >= 0).any(1).sum())))
+        return expert_parts(x, choices, *others)
+
+    llm = LLM(two_layers("qwen3_moe"), num_blocks=256, **ENGINE | {"max_num_batched_tokens": 32})
+    awake, expert_parts, runner = [], experts_reference.expert_parts, llm.llm_engine._runner
+    runner._buckets = Buckets(runner._limits)  # as on a GPU
+    monkeypatch.setattr(experts_reference, "expert_parts", watch)
+    llm.generate([[1, 2, 3]], SamplingParams(max_tokens=1))
+    assert awake == [(32, 3)] * 2
 
 
 def test_clipping_that_no_test_input_reaches_is_kept():
@@ -208,11 +233,13 @@ class Launches(TorchDispatchMode):
 
 
 def use_kernels(patch):
+    from pagedkv.engine.experts import fused as experts
     from pagedkv.engine.layers import fused
     from pagedkv.engine.recurrent import launch as recurrent
 
     patch.setattr("pagedkv.engine.layers.ops.implementation", lambda device: fused)
     patch.setattr("pagedkv.engine.recurrent.ops._implementation", lambda device: recurrent)
+    patch.setattr("pagedkv.engine.experts.ops.implementation", lambda device: experts)
     patch.setattr(ops, "implementation", lambda device: launch)
 
 
@@ -281,42 +308,14 @@ def test_the_kernel(shape, dtype, device):
         torch.testing.assert_close(getattr(launch, name)(*args), getattr(reference, name)(*args))
 
 
-@pytest.mark.parametrize(
-    ("dtype", "num_tokens", "hidden", "activate"),  # the interpreter's bfloat16 products are wrong
-    [
-        (torch.float32, 1, 40, None),
-        (torch.float32, 30, 40, torch.sin),
-        (torch.float16, 150, 136, None),
-        *(pytest.param(torch.bfloat16, n, 512, None, marks=pytest.mark.gpu) for n in (1, 40, 900)),
-    ],
-)
-def test_the_experts_kernels(dtype, num_tokens, hidden, activate, device, monkeypatch):
-    """Expert 1 gets every token, and 0 none. One choice is out of range."""
-    monkeypatch.setattr(launch, "SORT_BLOCK", 256)
-    torch.manual_seed(0)
-    inner = hidden // 2
-
-    def experts(outputs, inputs):
-        weight = torch.randn(5, outputs, inputs).div(inputs**0.5).to(device, dtype)
-        weight = weight.mT.contiguous().mT if activate else weight
-        return Linear(weight, torch.randn(5, outputs).to(device, dtype))
-
-    choices = torch.randint(2, 5, (num_tokens, 2), device=device)
-    choices[:, 0], choices[0, 1] = 1, 5
-    x, shares = torch.randn(num_tokens, hidden).to(device, dtype), torch.rand(num_tokens, 2)
-    up, down = experts(inner if activate else hidden, hidden), experts(hidden, inner)
-    args = x, choices, shares.to(device), up, down, activate
-    tolerance = max(8 * torch.finfo(dtype).eps, 1e-5)
-    found, expected = launch.run_experts(*args), reference.run_experts(*args)
-    torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance)
-
-
 @pytest.mark.gpu
-@pytest.mark.parametrize("model_type", ["qwen3", "gemma3_text", "qwen3_5_text", "deepseek_v2"])
+@pytest.mark.parametrize(
+    "model_type", ["qwen3", "gemma3_text", "qwen3_5_text", "deepseek_v2", "gpt_oss"]
+)
 def test_16_bit_kernels_in_graphs(model_type, tmp_path, device):
     """Only 16-bit weights reach the skinny products."""
     # With all experts chosen, rounding cannot change the choice.
-    settings = {"num_experts_per_tok": 4} if model_type == "deepseek_v2" else {}
+    settings = {"num_experts_per_tok": 4} if model_type in ("deepseek_v2", "gpt_oss") else {}
     model = tiny_model(model_type, intermediate_size=128, **settings).to(device)
     model.save_pretrained(tmp_path)
     options = ENGINE | {"dtype": "float16", "model_impl": "transformers"}
@@ -326,8 +325,4 @@ def test_16_bit_kernels_in_graphs(model_type, tmp_path, device):
 @pytest.mark.parametrize("target", [offline.SM_90])
 def test_kernels_compile(target):
     function = "tests.engine.model.from_transformers.launches:everything"
-    assert offline.compiled_kernels(target, function) == {
-        "rows_kernel",
-        "sort_pairs_kernel",
-        "expert_matmul_kernel",
-    }
+    assert offline.compiled_kernels(target, function) == {"rows_kernel"}

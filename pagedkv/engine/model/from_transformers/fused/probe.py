@@ -71,9 +71,9 @@ def is_untouched(module: nn.Module) -> bool:
     return is_usual and "forward" not in vars(module) and not has_hooks(module)
 
 
-def is_dense(weight: Tensor) -> bool:
+def is_dense(weight: Tensor, *, flipped: bool = False) -> bool:
     """Whether kernels can read it: no quantised or sharded subclass, and aligned for TMA."""
-    is_plain = type(weight) is nn.Parameter and weight.is_contiguous()
+    is_plain = type(weight) is nn.Parameter and (weight.mT if flipped else weight).is_contiguous()
     return is_plain and (not weight.is_cuda or weight.data_ptr() % 16 == 0)
 
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from pagedkv.engine.layers import Linear
 from pagedkv.engine.model.from_transformers.fused import pending
+from pagedkv.engine.model.from_transformers.fused.experts import are_experts
 from pagedkv.engine.model.from_transformers.fused.probe import as_linear
 
 _SIBLINGS = (
@@ -33,8 +34,16 @@ class Projections:
         return pending.project(x, self.joined).split_with_sizes(widths, dim=1)
 
 
-def lay_end_to_end(model: nn.Module) -> None:
-    """Move siblings' weights into one tensor, under the same names. Not for a user's object."""
+def lay_out(model: nn.Module) -> None:
+    """Move weights to where products read them fastest. Not for a user's object.
+
+    Siblings' weights become one tensor, and transposed experts get contiguous rows. Names and
+    shapes stay as they are.
+    """
+    for module in model.modules():
+        if are_experts(module) and module.is_transposed:
+            for parameter in (each for each in module.parameters() if each.ndim == 3):
+                parameter.data = parameter.data.mT.contiguous().mT
     for parent, names in itertools.product(model.modules(), _SIBLINGS):
         modules = [getattr(parent, name, None) for name in names]
         for parameters in _parameters(modules):

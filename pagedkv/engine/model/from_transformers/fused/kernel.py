@@ -1,8 +1,9 @@
-"""Kernels over the rows of [outer, inner, WIDTH] tensors, each a pointer and its two strides."""
+"""A kernel over the rows of [outer, inner, WIDTH] tensors, each a pointer and two strides."""
 
 import triton
 import triton.language as tl
 
+from pagedkv.engine.layers.kernels.rowwise import silu
 from pagedkv.gpu.pdl import release_successor, wait_for_predecessor
 
 
@@ -19,7 +20,7 @@ def _load(
 @triton.jit
 def _activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == "silu":
-        out = x * tl.sigmoid(x)
+        out = silu(x)
     elif ACTIVATION == "gelu_tanh":  # (1 + tanh(y)) / 2 is sigmoid(2 y)
         out = x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
     else:
