@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from pagedkv.errors import PagedKVError, QueueFullError
+from pagedkv.errors import ConstraintError, GrammarError, PagedKVError, QueueFullError
 
 if TYPE_CHECKING:
     from pagedkv.attention.sampled import SampledAttention
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from pagedkv.engine.llm_engine import LLMEngine
     from pagedkv.engine.outputs import CompletionOutput, RequestOutput
     from pagedkv.engine.sampling import RequestOutputKind, SamplingParams
+    from pagedkv.engine.structured import StructuredOutputsParams
     from pagedkv.inputs import TextPrompt, TokensPrompt
 
 __version__ = "0.1.0"
@@ -23,7 +24,9 @@ __all__ = [
     "AsyncEngineArgs",
     "AsyncLLMEngine",
     "CompletionOutput",
+    "ConstraintError",
     "EngineArgs",
+    "GrammarError",
     "KVEvent",
     "KVStore",
     "LLMEngine",
@@ -34,6 +37,7 @@ __all__ = [
     "RequestOutputKind",
     "SampledAttention",
     "SamplingParams",
+    "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",
 ]
@@ -53,6 +57,7 @@ _MODULES = {
     "RequestOutputKind": "pagedkv.engine.sampling",
     "SampledAttention": "pagedkv.attention.sampled",
     "SamplingParams": "pagedkv.engine.sampling",
+    "StructuredOutputsParams": "pagedkv.engine.structured",
     "TextPrompt": "pagedkv.inputs",
     "TokensPrompt": "pagedkv.inputs",
 }

@@ -3,9 +3,11 @@
 __all__ = [
     "BackendError",
     "CheckpointError",
+    "ConstraintError",
     "ContextLengthError",
     "EngineAsleepError",
     "EngineStoppedError",
+    "GrammarError",
     "InvalidArgumentError",
     "InvariantError",
     "KVFileError",
@@ -49,6 +51,10 @@ class RankLostError(PagedKVError):
     """A rank of a sharded call did not deliver its part. The decoder takes no more work."""
 
 
+class ConstraintError(PagedKVError):
+    """A constraint allows no further token, or has raised. Its request cannot go on."""
+
+
 class InvariantError(PagedKVError):
     """A `check()` found inconsistent state."""
 
@@ -59,6 +65,10 @@ class BackendError(InvalidArgumentError):
 
 class CheckpointError(InvalidArgumentError):
     """A model cannot be found, is damaged, or is of a kind that is not supported."""
+
+
+class GrammarError(InvalidArgumentError):
+    """A schema, regex or grammar is wrong, is not supported, or is past a limit."""
 
 
 class KVFileError(InvalidArgumentError):

@@ -27,6 +27,7 @@ _FLAGS: dict[str, tuple[type, str]] = {
     "max_connections": (int, "most open connections before 503 (default: 8192)"),
     "upload_timeout": (float, "seconds for a request's head, and for its body (default: 60)"),
     "max_logprobs": (int, "most logprobs that a request may ask for"),
+    "max_cache_ttl": (float, "most seconds for which a request may pin its prompt (default: 0)"),
     "tool_call_parser": (str, "the format of tool calls (default: auto, from the checkpoint)"),
     "reasoning_parser": (str, "auto, or a format: always give thinking apart from the content"),
     "shutdown_timeout": (int, "seconds that requests get after SIGTERM (default: %(default)s)"),
@@ -62,12 +63,16 @@ def run(arguments: argparse.Namespace) -> int:
 
     model = arguments.model if arguments.model_name is None else arguments.model_name
     name = arguments.served_model_name or model
-    settings = given_flags(arguments, ["api_key", "max_body_bytes", "upload_timeout"])
+    settings = given_flags(
+        arguments, ["api_key", "max_body_bytes", "upload_timeout", "max_cache_ttl"]
+    )
     parsers = given_flags(arguments, ["tool_call_parser", "reasoning_parser"])
     options = engine_options(arguments) | given_flags(arguments, ["max_queue_size", "max_logprobs"])
     # Whatever can be checked without the model is checked before the wait for it.
     check_settings(name, **settings)
     ReplyOptions(**parsers)
+    if arguments.max_cache_ttl and options.get("enable_prefix_caching") is False:
+        raise InvalidArgumentError("--max-cache-ttl needs prefix caching")
     max_connections = make_room_for(arguments.max_connections)
     with bind(arguments.host, arguments.port) as listener:
         # With the default seed, replicas and restarts would all draw the same samples.

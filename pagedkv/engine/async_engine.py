@@ -8,7 +8,6 @@ engine thread   ... step ... step ...  `-> step ... step ... put
 import asyncio
 import functools
 import os
-import reprlib
 import uuid
 import weakref
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
@@ -26,6 +25,7 @@ from pagedkv.engine.outputs import RequestOutput
 from pagedkv.engine.prompts import PromptType
 from pagedkv.engine.request import Request
 from pagedkv.engine.sampling import RequestOutputKind, SamplingParams
+from pagedkv.engine.sampling.params import own_copy
 from pagedkv.engine.stats import EngineStats
 from pagedkv.engine.stream import OutputStream
 from pagedkv.engine.tokenizer_threads import ITEM_SIZE, TokenizerThreads, size_of
@@ -103,7 +103,10 @@ class AsyncLLMEngine(FromEngineArgs):
         """
         if not isinstance(prompts, Mapping) or not prompts:
             raise InvalidArgumentError("prompts must be a dict of one or more request_id: prompt")
-        prompts, params = dict(prompts), _own_copy(sampling_params)
+        prompts, params = (
+            dict(prompts),
+            own_copy(SamplingParams() if sampling_params is None else sampling_params),
+        )
         make = functools.partial(self._make_requests, prompts, params, priority)
         return await self._submit(prompts, params, make)
 
@@ -215,6 +218,9 @@ class AsyncLLMEngine(FromEngineArgs):
         ]
         self._worker.reserve(tickets)
         try:
+            if (grammar := params.structured_outputs) is not None:  # so that no thread waits for it
+                start = functools.partial(self._engine._masker.compile, grammar)
+                await asyncio.wrap_future(await self._in_thread(start, 0))
             requests = await self._in_thread(make_requests, _work_in(prompts, params))
             self._worker.start(tickets, requests)
         except BaseException:
@@ -263,7 +269,9 @@ class AsyncLLMEngine(FromEngineArgs):
 
 
 def _work_in(prompts: Mapping[str, PromptType], params: SamplingParams) -> int:
-    each_prompt = ITEM_SIZE * params.n + size_of(params.stop)
+    each_prompt = ITEM_SIZE * params.n + size_of(
+        params.stop, params.bad_words, params.allowed_token_ids
+    )
     return size_of(*map(_to_be_read, prompts.values())) + each_prompt * len(prompts)
 
 
@@ -275,13 +283,3 @@ def _to_be_read(prompt: PromptType) -> object:
     """The text of a prompt that comes with its token ids is not tokenised again."""
     token_ids = prompt.get("prompt_token_ids") if isinstance(prompt, Mapping) else None
     return prompt if token_ids is None else token_ids
-
-
-def _own_copy(params: object) -> SamplingParams:
-    if params is None:
-        return SamplingParams()
-    if not isinstance(params, SamplingParams):
-        raise InvalidArgumentError(
-            f"sampling_params must be a SamplingParams, got {reprlib.repr(params)}"
-        )
-    return params.clone()

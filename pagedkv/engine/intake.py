@@ -4,6 +4,7 @@ from typing import Any
 
 from pagedkv.engine.chat.reader import ChatReader
 from pagedkv.engine.limits import Limits
+from pagedkv.engine.masking import Masker
 from pagedkv.engine.model import LoadedModel, read_sampling_defaults
 from pagedkv.engine.options import EngineOptions
 from pagedkv.engine.outputs import RequestState
@@ -22,7 +23,10 @@ from pagedkv.errors import CheckpointError, ContextLengthError, InvalidArgumentE
 class Intake:
     """It knows nothing of the requests that run, so any thread may call it."""
 
-    def __init__(self, loaded: LoadedModel, options: EngineOptions, limits: Limits) -> None:
+    def __init__(
+        self, loaded: LoadedModel, options: EngineOptions, limits: Limits, masker: Masker
+    ) -> None:
+        self._masker = masker
         self._vocab_size = loaded.model.vocab_size
         self._eos_token_ids = loaded.eos_token_ids
         self._vocabulary = None if loaded.tokenizer is None else Vocabulary(loaded.tokenizer)
@@ -66,7 +70,9 @@ class Intake:
             starts_message=checked.starts_message,
         )
         endings = ending_token_ids(params, self._eos_token_ids)
-        return Request(request_id, checked, params, priority, endings, state)
+        return Request(
+            request_id, checked, params, priority, endings, state, self._masker.make(params)
+        )
 
 
 def _sampling_defaults(loaded: LoadedModel) -> dict[str, Any]:

@@ -100,11 +100,8 @@ ENGINE: Harmless = {
 SAMPLING: Harmless = {
     **_each("skip_clone spaces_between_special_tokens", ANY),  # we never put spaces there
     **_each("flat_logprobs skip_reading_prefix_cache use_beam_search early_stopping", False),
-    **_each("bad_words logits_processors extra_args logprob_token_ids", EMPTY),
-    **_each(
-        """structured_outputs guided_decoding allowed_token_ids truncate_prompt_tokens
-        thinking_token_budget repetition_detection"""
-    ),
+    **_each("logits_processors extra_args logprob_token_ids", EMPTY),
+    **_each("guided_decoding truncate_prompt_tokens thinking_token_budget repetition_detection"),
     **_each("output_text_buffer_length routed_experts_prompt_start", 0),
     "length_penalty": (1,),
 }

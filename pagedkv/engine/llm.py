@@ -1,5 +1,6 @@
 """Generate for a batch of prompts and wait for all of them."""
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -12,6 +13,7 @@ from tqdm.auto import tqdm
 from pagedkv.cache.events import KVEvent
 from pagedkv.cache.pins import Pin
 from pagedkv.engine import keywords
+from pagedkv.engine.chat.reply import REPLY, ReplyOptions
 from pagedkv.engine.chat.template import template_options
 from pagedkv.engine.engine_args import FromEngineArgs
 from pagedkv.engine.llm_engine import LLMEngine, NamedTensors
@@ -19,6 +21,7 @@ from pagedkv.engine.outputs import RequestOutput
 from pagedkv.engine.prompts import PromptType, as_batch
 from pagedkv.engine.request import Request
 from pagedkv.engine.sampling import RequestOutputKind, SamplingParams
+from pagedkv.engine.sampling.params import own_copy
 from pagedkv.engine.stats import EngineStats
 from pagedkv.errors import InvalidArgumentError
 
@@ -81,9 +84,17 @@ class LLM(FromEngineArgs):
         continue_final_message: bool | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        parse: bool = False,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool | None = None,
+        tool_call_parser: str | None = None,
+        reasoning_parser: str | None = None,
         **unsupported: Any,
     ) -> list[RequestOutput]:
-        """The next message of one conversation, or of each in a list."""
+        """The next message of one conversation, or of each in a list.
+
+        With `parse`, or any option after it, each completion has a `message` as from the server.
+        """
         keywords.take_known("keyword", unsupported, (), keywords.CHAT)
         options = template_options(
             chat_template_kwargs,
@@ -96,6 +107,17 @@ class LLM(FromEngineArgs):
             isinstance(messages, Sequence) and messages and isinstance(messages[0], list | tuple)
         )
         chats: Any = messages if is_many else [messages]
+        parsing: dict[str, Any] = {
+            "tool_choice": tool_choice,
+            "parallel_tool_calls": parallel_tool_calls,
+            "tool_call_parser": tool_call_parser,
+            "reasoning_parser": reasoning_parser,
+        }
+        parsing = {name: value for name, value in parsing.items() if value is not None}
+        if parse or parsing:
+            reply = ReplyOptions(**{"reasoning_parser": "auto", **parsing}, enforces_strict=True)
+            generate = functools.partial(self.generate, use_tqdm=use_tqdm, priority=priority)
+            return self._parsed_chat(chats, sampling_params, options, reply, generate)
         prompts = _each(
             "conversations",
             len(chats),
@@ -155,6 +177,33 @@ class LLM(FromEngineArgs):
     def shutdown(self) -> None:
         """Give the device's memory back."""
         self.llm_engine.shutdown()
+
+    def _parsed_chat(
+        self,
+        chats: Sequence[Conversation],
+        sampling_params: ParamsType,
+        options: dict[str, Any],
+        reply: ReplyOptions,
+        generate: Callable[[Any, Any], list[RequestOutput]],
+    ) -> list[RequestOutput]:
+        given = SamplingParams() if sampling_params is None else sampling_params
+        each_params = _one_for_each("sampling_params", given, len(chats))
+
+        def prepare(index: int) -> tuple[Any, ...]:
+            params = own_copy(each_params[index])
+            wanted = {REPLY: dataclasses.replace(reply, answer=params.structured_outputs)}
+            prompt = self.llm_engine.chat_prompt(
+                chats[index], chat_template_kwargs=options | wanted
+            )
+            form = prompt.pop(REPLY)
+            return prompt, form.sampling_params(params), form
+
+        prompts, params, forms = zip(*_each("conversations", len(chats), prepare), strict=True)
+        outputs = generate(prompts, params)
+        for output, form in zip(outputs, forms, strict=True):
+            for each in output.outputs:
+                each.message, each.finish_reason = form.parse(each.text, each.finish_reason)
+        return outputs
 
     def _abort_abandoned(self) -> None:
         self.llm_engine.abort_request(request.request_id for request in self._abandoned)

@@ -17,6 +17,7 @@ from pagedkv.engine.intake import Intake, checked_request_id
 from pagedkv.engine.kv import CacheKeeper, Job
 from pagedkv.engine.limits import Limits
 from pagedkv.engine.loop import Loop
+from pagedkv.engine.masking import Masker
 from pagedkv.engine.model import load_model
 from pagedkv.engine.modes import loading_modes
 from pagedkv.engine.options import EngineOptions
@@ -67,7 +68,8 @@ class LLMEngine(FromEngineArgs):
         self._device = loaded.device
         self._tokenizer = loaded.tokenizer
         self._limits = limits = Limits.choose(settings, loaded.device, loaded.model)
-        self._intake = Intake(loaded, settings, limits)
+        self._masker = Masker(loaded)
+        self._intake = Intake(loaded, settings, limits, self._masker)
 
         runner = Runner(loaded, limits, AttentionPolicy(loaded, limits, settings))
         used_bytes = max(0, allocated_bytes() - others_bytes)
@@ -97,7 +99,9 @@ class LLMEngine(FromEngineArgs):
         overlaps = settings.async_scheduling
         if overlaps is None:
             overlaps = loaded.device.type == "cuda"
-        self._loop = Loop(self._scheduler, self._keeper, overlaps=overlaps, seed=settings.seed)
+        self._loop = Loop(
+            self._scheduler, self._keeper, self._masker, overlaps=overlaps, seed=settings.seed
+        )
 
     @property
     def max_model_len(self) -> int:
@@ -270,6 +274,7 @@ class LLMEngine(FromEngineArgs):
         self._loop.forget_steps()
         runner, self._runner, self._trainee = self._runner, None, None
         self._keeper.close()
+        self._masker.close()
         if runner is not None:
             runner.close()
         if self._device.type == "cuda":

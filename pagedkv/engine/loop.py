@@ -5,36 +5,53 @@ On a GPU two steps are in flight, so the host's work hides behind the device's::
     device  | run 1            | run 2            | run 3            |
     host    launch 1, 2 .......| read 1, launch 3 | read 2, launch 4 |
                                `-- step() returns the outputs of 1
+
+A step with masks needs the tokens before it, but only once it has its logits::
+
+    device  | forward 1 | sample 1 | forward 2                     | sample 2 | forward 3
+    host      launch forward 2 ....| read 1, fill masks, launch sample 2, launch forward 3
 """
 
 import collections
 import contextlib
+import logging
 import random
 import reprlib
 from collections.abc import Collection, Iterator, Sequence
 from typing import cast
 
 from pagedkv.engine.kv import CacheKeeper
+from pagedkv.engine.masking import Masker
 from pagedkv.engine.outputs import RequestOutput
 from pagedkv.engine.request import Request
-from pagedkv.engine.runner import LaunchedStep, Runner
-from pagedkv.errors import InvalidArgumentError
+from pagedkv.engine.runner import LaunchedStep, PendingStep, Runner
+from pagedkv.errors import InvalidArgumentError, PagedKVError
 from pagedkv.scheduler import NO_TOKEN, Scheduler, Step
+
+logger = logging.getLogger(__name__)
 
 
 class Loop:
     """The unfinished requests and the steps in flight. Ctrl-C at any line leaves it usable."""
 
     def __init__(
-        self, scheduler: Scheduler, keeper: CacheKeeper, *, overlaps: bool, seed: int
+        self,
+        scheduler: Scheduler,
+        keeper: CacheKeeper,
+        masker: Masker,
+        *,
+        overlaps: bool,
+        seed: int,
     ) -> None:
         self._scheduler = scheduler
         self._keeper = keeper
+        self._masker = masker
         self._max_in_flight = 2 if overlaps else 1
         self._in_flight: collections.deque[LaunchedStep] = collections.deque()
         self._seeds = random.Random(seed)
         self._requests: dict[str, Request] = {}  # until their last output is returned
         self._changed: dict[Request, None] = {}  # those that may have an output, in order
+        self._constrained: set[Request] = set()
         self._committing: Step | None = None
         # What `recover` has still to do. A second Ctrl-C leaves the rest to the next call.
         self._needs_recovery = False
@@ -59,6 +76,8 @@ class Loop:
         request.seed = self._seeds.getrandbits(63) if seed is None else seed
         try:
             self._requests[request.request_id] = request
+            if request.constraints:
+                self._constrained.add(request)
             self._scheduler.add(request, request.prompt.token_ids, **request.scheduler_options())
         except BaseException:
             self._needs_recovery, self._unwanted = True, [request]
@@ -95,7 +114,16 @@ class Loop:
             if step is None:
                 break
             self._note_cache_use(step)
-            self._in_flight.append(runner.launch(step))
+            if not self._needs_masks(step):
+                self._in_flight.append(runner.launch(step))
+            elif self._in_flight:
+                pending = runner.forward(step)
+                self._commit(self._in_flight.popleft())
+                self._sample_with_masks(runner, pending)
+                self._keeper.tidy()
+                return
+            else:
+                self._sample_with_masks(runner, runner.forward(step))
         if self._in_flight:
             self._commit(self._in_flight.popleft())
             self._keeper.tidy()
@@ -148,6 +176,7 @@ class Loop:
     def _drop(self, request: Request) -> None:
         self._scheduler.abort(request)
         self._changed.pop(request, None)
+        self._constrained.discard(request)
         self._requests.pop(request.request_id, None)
 
     def _note_cache_use(self, step: Step) -> None:
@@ -159,6 +188,27 @@ class Loop:
                 request.was_admitted = True
                 request.state.num_cached_tokens = admission.num_cached_tokens
                 request.state.num_cached_below = self._keeper.credit(admission)
+
+    def _needs_masks(self, step: Step) -> bool:
+        constrained = self._constrained
+        return bool(constrained) and not constrained.isdisjoint(
+            step.request_ids[: step.num_samples]
+        )
+
+    def _sample_with_masks(self, runner: Runner, pending: PendingStep) -> None:
+        masks, errors = self._masker.fill(pending.step)
+        self._in_flight.append(runner.sample(pending, masks))
+        for request, error in errors.items():
+            self._committing = pending.step  # half failed, a request would neither run nor end
+            self._fail(request, error)
+            self._committing = None
+
+    def _fail(self, request: Request, error: PagedKVError) -> None:
+        logger.warning("request %s has failed: %s", reprlib.repr(request.request_id), error)
+        self._scheduler.abort(request)
+        request.state.error = error
+        request.state.finish("error")
+        self._changed[request] = None
 
     def _commit(self, launched: LaunchedStep) -> None:
         tokens, logprobs = launched.wait(), launched.logprobs
@@ -175,8 +225,11 @@ class Loop:
                 continue
             count = request.params.logprobs
             scored = None if logprobs is None or count is None else logprobs.entry(entry, count)
-            if request.state.append(sample, token_id, reason, scored) and reason is None:
-                self._scheduler.finish(request, sample=sample)  # a stop string
+            if request.state.append(sample, token_id, reason, scored):
+                if reason is None:
+                    self._scheduler.finish(request, sample=sample)  # a stop string
+            elif request.constraints and (error := self._masker.accept(request, sample, token_id)):
+                self._fail(request, error)
         self._committing = None
 
     def _take_outputs(self, taken: dict[Request, RequestOutput]) -> None:
@@ -186,5 +239,6 @@ class Loop:
                 taken[request] = output
                 request.state.mark_seen()
                 if output.finished:
+                    self._constrained.discard(request)
                     del self._requests[request.request_id]
         self._changed.clear()

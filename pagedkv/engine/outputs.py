@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from pagedkv.engine.sampling.params import RequestOutputKind, SamplingParams, first_scored
 from pagedkv.engine.text.detokenizer import Detokenizer
@@ -14,7 +15,7 @@ from pagedkv.engine.text.stop import (
     special_stops,
 )
 from pagedkv.engine.text.vocabulary import Vocabulary
-from pagedkv.errors import InvalidArgumentError
+from pagedkv.errors import InvalidArgumentError, PagedKVError
 
 
 @dataclass(slots=True)
@@ -35,8 +36,9 @@ class CompletionOutput:
     token_ids: list[int]
     cumulative_logprob: float | None = None
     logprobs: list[dict[int, Logprob]] | None = None
-    finish_reason: str | None = None  # "stop", "length" or "abort"
+    finish_reason: str | None = None  # "stop", "length", "abort" or "error"
     stop_reason: int | str | None = None  # which of stop or stop_token_ids; None for EOS
+    message: dict[str, Any] | None = None  # in OpenAI's format, from a chat that is parsed
 
     def finished(self) -> bool:
         return self.finish_reason is not None
@@ -56,6 +58,7 @@ class RequestOutput:
     first_token_time: float | None = field(default=None, compare=False)  # by time.monotonic()
     num_host_cached_tokens: int = 0  # those of the cached tokens that came from host memory
     num_store_cached_tokens: int = 0  # and those that came from the kv_store
+    error: PagedKVError | None = None  # why its completions have ended with "error"
 
 
 class RequestState:
@@ -85,6 +88,7 @@ class RequestState:
         self.params = params
         self.num_cached_tokens = 0
         self.num_cached_below = 0, 0  # from the host, and from the store
+        self.error: PagedKVError | None = None
         self._is_delta = params.output_kind is RequestOutputKind.DELTA
         self._is_final_only = params.output_kind is RequestOutputKind.FINAL_ONLY
         self._first_token_time: float | None = None
@@ -105,6 +109,9 @@ class RequestState:
     @property
     def finished(self) -> bool:
         return not self._unfinished
+
+    def is_running(self, index: int) -> bool:
+        return index in self._unfinished
 
     def append(
         self,
@@ -175,6 +182,7 @@ class RequestState:
             self.num_cached_tokens,
             self._first_token_time,
             *self.num_cached_below,
+            self.error,
         )
 
     def mark_seen(self) -> None:

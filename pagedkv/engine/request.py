@@ -1,12 +1,13 @@
 """A request as the engine holds it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from pagedkv.engine.outputs import RequestState
 from pagedkv.engine.prompts import Prompt
 from pagedkv.engine.sampling.params import SamplingParams, first_scored
+from pagedkv.engine.structured import Constraint
 
 
 @dataclass(eq=False, slots=True)
@@ -23,6 +24,7 @@ class Request:
     priority: int
     ending_token_ids: frozenset[int]
     state: RequestState
+    constraints: Sequence[Constraint] = ()  # one for each completion, or none
     seed: int = 0  # drawn when it is submitted, if the params have none
     was_submitted: bool = False
     was_admitted: bool = False

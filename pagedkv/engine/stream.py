@@ -121,7 +121,7 @@ class _Unread:
             pieces.append(later.text)
             if earlier is not later:
                 _extend(earlier, later)
-        self._output.finished = delta.finished
+        self._output.finished, self._output.error = delta.finished, delta.error
 
     def take(self) -> RequestOutput:
         if self._merged:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import inspect
 import math
 import reprlib
@@ -27,6 +28,7 @@ from pagedkv.server.delivery import Delivery
 from pagedkv.server.errors import EXPECTED_ERRORS, Refusal, blaming, error_response
 from pagedkv.server.metrics import Metrics, Stopwatch
 from pagedkv.server.pacing import Pace
+from pagedkv.server.pins import PromptPins
 from pagedkv.server.replies import ChatReply, CompletionReply, Reply
 from pagedkv.server.responses.body import ResponseBody
 from pagedkv.server.responses.reply import ResponseReply
@@ -48,15 +50,21 @@ def create_app(
     upload_timeout: float = DEFAULT_UPLOAD_TIMEOUT,
     tool_call_parser: str = "auto",
     reasoning_parser: str | None = None,
+    max_cache_ttl: float = 0,
 ) -> FastAPI:
     """An ASGI app that serves `engine` as `model_name`. Shutting the engine down is up to you."""
     if not isinstance(engine, AsyncLLMEngine):
         raise InvalidArgumentError(f"engine must be an AsyncLLMEngine, not {type(engine).__name__}")
     check_settings(
-        model_name, api_key=api_key, max_body_bytes=max_body_bytes, upload_timeout=upload_timeout
+        model_name,
+        api_key=api_key,
+        max_body_bytes=max_body_bytes,
+        upload_timeout=upload_timeout,
+        max_cache_ttl=max_cache_ttl,
     )
     parsers = ReplyOptions(tool_call_parser=tool_call_parser, reasoning_parser=reasoning_parser)
-    routes = _Routes(engine, model_name, api_key, max_body_bytes, upload_timeout, parsers)
+    pins = PromptPins(engine, max_cache_ttl)
+    routes = _Routes(engine, model_name, api_key, max_body_bytes, upload_timeout, parsers, pins)
     app = FastAPI(openapi_url=None)
     for kind in (*EXPECTED_ERRORS, Exception):
         app.add_exception_handler(kind, error_response)
@@ -79,6 +87,7 @@ def check_settings(
     api_key: str | None = None,
     max_body_bytes: int = DEFAULT_MAX_BODY_BYTES,
     upload_timeout: float = DEFAULT_UPLOAD_TIMEOUT,
+    max_cache_ttl: float = 0,
 ) -> None:
     """Raise what `create_app` would, without the wait for an engine."""
     if not isinstance(model_name, str) or not model_name:
@@ -89,8 +98,11 @@ def check_settings(
         raise InvalidArgumentError(
             f"max_body_bytes must be a positive integer, not {max_body_bytes!r}"
         )
-    is_number = is_integer(upload_timeout) or isinstance(upload_timeout, float)
-    if not is_number or not 0 < upload_timeout < math.inf:
+    if not _is_number(max_cache_ttl) or not 0 <= max_cache_ttl < math.inf:
+        raise InvalidArgumentError(
+            f"max_cache_ttl must be 0 or more seconds, not {max_cache_ttl!r}"
+        )
+    if not _is_number(upload_timeout) or not 0 < upload_timeout < math.inf:
         raise InvalidArgumentError(
             f"upload_timeout must be a positive number of seconds, not {upload_timeout!r}"
         )
@@ -105,6 +117,7 @@ class _Routes:
         max_body_bytes: int,
         upload_timeout: float,
         parsers: ReplyOptions,
+        pins: PromptPins,
     ) -> None:
         self._engine = engine
         self._model_name = model_name
@@ -112,6 +125,7 @@ class _Routes:
         self._max_body_bytes = max_body_bytes
         self._upload_timeout = upload_timeout
         self._parsers = parsers
+        self._pins = pins
         self._pace = Pace()
         self._metrics = Metrics(engine, model_name)
         tokenizer = engine.get_tokenizer()
@@ -176,6 +190,8 @@ class _Routes:
         stopwatch = Stopwatch(self._metrics)
         async with _while_healthy(self._engine):
             body = await self._read(request, kind)
+            if body.cache_ttl is not None:
+                self._pins.check(body.cache_ttl)
             if self._max_tokens is not None:
                 body.suggest_max_tokens(self._max_tokens)
             with blaming(body.prompt_field, body.field_names()):
@@ -185,7 +201,10 @@ class _Routes:
                     for request_id, prompt in reply.prompts.items()
                 }
                 stream = await self._engine.submit(salted, reply.params, priority=body.priority)
-        return Delivery(stream, reply, stopwatch, pace=self._pace if body.stream else None)
+        pin = None
+        if body.cache_ttl is not None:
+            pin = functools.partial(self._pins.keep, salted.values(), body.cache_ttl)
+        return Delivery(stream, reply, stopwatch, pace=self._pace if body.stream else None, pin=pin)
 
     async def _begin_reply(self, body: Body) -> Reply:
         if isinstance(body, CompletionBody):
@@ -193,9 +212,6 @@ class _Routes:
         assert isinstance(body, ChatBody | ResponseBody)
         messages = body.messages if isinstance(body, ChatBody) else body.read_input()
         prompt, form = await self._chat_prompt(body, messages, body.prompt_field)
-        if form.must_call:
-            message = "a tool_choice that requires a call is not supported"
-            raise Refusal(400, message, param="tool_choice", code="unsupported")
         if isinstance(body, ResponseBody):
             return ResponseReply(body, prompt, form, self._model_name, self._vocabulary)
         return ChatReply(body, prompt, form, self._model_name, self._vocabulary)
@@ -276,6 +292,10 @@ def _template_arguments(tokenizer: Any) -> set[str]:
         return set()
     parameters = inspect.signature(tokenizer.apply_chat_template).parameters
     return set(parameters) - {"add_generation_prompt", "continue_final_message"}
+
+
+def _is_number(value: object) -> bool:
+    return is_integer(value) or isinstance(value, float)
 
 
 def _fits_a_header(key: object) -> bool:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import reprlib
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar
 
 import pydantic
 import pydantic_core
@@ -10,7 +10,9 @@ import pydantic_core
 from pagedkv.engine.chat.reply import REPLY, ReplyOptions
 from pagedkv.engine.sampling import RequestOutputKind, SamplingParams
 from pagedkv.engine.sampling.params import MAX_COUNT
-from pagedkv.server.errors import Refusal
+from pagedkv.engine.structured import StructuredOutputsParams
+from pagedkv.errors import InvalidArgumentError
+from pagedkv.server.errors import Refusal, blaming
 
 # In any list or object. Each entry is checked in the event loop, where a million take seconds.
 MAX_ENTRIES = 4096
@@ -32,9 +34,11 @@ IGNORED = {
 # Unsupported features, with the values that turn them off. Clients send those unasked.
 TURNED_OFF: dict[str, list[Any]] = {
     "annotations": [[]],
-    "bad_words": [[]],
     "background": [False],
     "best_of": [1],
+    "disable_additional_properties": [False],
+    "disable_any_whitespace": [False, True],  # a grammar never leaves white space free
+    "disable_fallback": [False, True],
     "early_stopping": [False],
     "echo": [False],
     "function_call": ["none", "auto"],
@@ -43,7 +47,6 @@ TURNED_OFF: dict[str, list[Any]] = {
     "length_penalty": [1],
     "modalities": [["text"]],
     "parallel_tool_calls": [False, True],
-    "response_format": [{"type": "text"}],
     "spaces_between_special_tokens": [False, True],  # we never put spaces there
     "store": [False],
     "suffix": [""],
@@ -106,6 +109,8 @@ class Sampling(Fields):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
+    allowed_token_ids: Any = None
+    bad_words: Any = None
     min_tokens: int | None = None
     stop: Any = None
     stop_token_ids: Any = None
@@ -120,7 +125,63 @@ class Addressed(Fields):
     model: str | None = None
 
 
-class Conversation(Fields):
+class NamedSchema(Fields):
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None  # a schema is always enforced
+    schema_: dict[str, Any] | None = pydantic.Field(None, alias="schema")
+
+
+class ResponseFormat(Fields):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    def options(self) -> dict[str, Any] | None:
+        """For `StructuredOutputsParams`."""
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            message = "a format has a schema if its type is json_schema, and only then"
+            raise InvalidArgumentError(message)
+        if self.json_schema is not None:
+            return {"json": self.json_schema.schema_ or {}}
+        return {"json_object": True} if self.type == "json_object" else None
+
+
+class StructuredOutputs(Fields):
+    json_: Any = pydantic.Field(None, alias="json")
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None
+
+
+class Formatted(Fields):
+    """What an answer must be, in OpenAI's words or in vLLM's."""
+
+    format_field: ClassVar[str] = "response_format"
+
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+
+    def answer(self) -> StructuredOutputsParams | None:
+        with blaming(self.answer_field, {}):
+            options = None if self.response_format is None else self.response_format.options()
+            if self.structured_outputs is not None:
+                if options is not None:
+                    message = f"give structured_outputs or {self.format_field}, not both"
+                    raise InvalidArgumentError(message)
+                options = self.structured_outputs.model_dump(by_alias=True)
+            return None if options is None else StructuredOutputsParams(**options)
+
+    @property
+    def answer_field(self) -> str:
+        """The field to blame for a grammar."""
+        if self.structured_outputs is not None:
+            return "structured_outputs"
+        is_free = self.response_format is None or self.response_format.type == "text"
+        return "tools" if is_free and getattr(self, "tools", None) else self.format_field
+
+
+class Conversation(Formatted):
     """What decides a conversation's prompt, beside its messages."""
 
     tools: list[Any] | None = None  # the engine reads them
@@ -147,11 +208,13 @@ class Conversation(Fields):
             tool_choice=self.tool_choice,
             parallel_tool_calls=self.parallel_tool_calls,
             reasoning_parser=parsers.reasoning_parser or ("auto" if asks_for_thinking else None),
+            answer=self.answer(),
+            enforces_strict=True,
         )
         return options | {"tools": self.tools or None, REPLY: reply}
 
 
-class Body(Addressed, Sampling):
+class Body(Addressed, Sampling, Formatted):
     """What the routes that generate have in common."""
 
     prompt_field: ClassVar[str]
@@ -161,6 +224,7 @@ class Body(Addressed, Sampling):
     stream_options: StreamOptions = StreamOptions()
     priority: int = 0
     cache_salt: str | None = None
+    cache_ttl: float | None = None
     return_token_ids: bool = False
     max_tokens: int | None = None
     prompt_logprobs: int | None = None
@@ -175,7 +239,8 @@ class Body(Addressed, Sampling):
 
     def field_names(self) -> dict[str, str]:
         """This request's name for each argument of the engine."""
-        return {name: name for name in type(self).model_fields.keys() - {"model", "prompt"}}
+        names = type(self).model_fields.keys() - {"model", "prompt"}
+        return {name: name for name in names} | {"structured_outputs": self.answer_field}
 
     def _params(self, **options: Any) -> SamplingParams:
         options |= self.model_dump(include=set(Sampling.model_fields), exclude_none=True)
@@ -210,6 +275,7 @@ class CompletionBody(Body):
             max_tokens=DEFAULT_MAX_TOKENS if self.max_tokens is None else self.max_tokens,
             logprobs=self.logprobs,
             prompt_logprobs=prompt_logprobs,
+            structured_outputs=self.answer(),
         )
 
     def field_names(self) -> dict[str, str]:

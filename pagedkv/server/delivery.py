@@ -1,14 +1,16 @@
 """Send a reply as it is generated, for as long as the client listens."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 
 import anyio
 from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
+from pagedkv.engine.outputs import RequestOutput
 from pagedkv.engine.stream import OutputStream
-from pagedkv.errors import EngineStoppedError
+from pagedkv.errors import ConstraintError, EngineStoppedError
 from pagedkv.server.encoding import in_slices, to_json
 from pagedkv.server.errors import error_response
 from pagedkv.server.metrics import Stopwatch
@@ -31,14 +33,21 @@ class Delivery(Response):
     """
 
     def __init__(
-        self, stream: OutputStream, reply: Reply, stopwatch: Stopwatch, *, pace: Pace | None
+        self,
+        stream: OutputStream,
+        reply: Reply,
+        stopwatch: Stopwatch,
+        *,
+        pace: Pace | None,
+        pin: Callable[[], Awaitable[int]] | None,
     ) -> None:
-        """With a `pace` the reply goes out as events."""
+        """With a `pace` the reply goes out as events. `pin` is awaited after the last output."""
         super().__init__()
         self._stream = stream
         self._reply = reply
         self._stopwatch = stopwatch
         self._pace = pace
+        self._pin = pin
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # Nobody gets this one, but a host app's middleware raises if there is no response at all.
@@ -57,12 +66,22 @@ class Delivery(Response):
         elif self._pace is None:
             await whole(scope, receive, send)
 
+    async def _note(self, output: RequestOutput) -> None:
+        if output.error is not None:
+            raise output.error
+        self._stopwatch.observe(output)
+        await self._reply.note(output)
+
+    async def _keep_prompts(self) -> None:
+        if self._pin is not None:
+            self._reply.num_pinned_tokens = await self._pin()
+
     async def _whole(self, scope: Scope) -> Response:
         try:
             async for final in self._stream:
-                self._stopwatch.observe(final)
-                await self._reply.note(final)
-        except EngineStoppedError as error:
+                await self._note(final)
+            await self._keep_prompts()
+        except (ConstraintError, EngineStoppedError) as error:
             return await error_response(Request(scope), error)
         slices = [each async for each in in_slices(to_json(self._reply.whole()))]
         if len(slices) == 1:
@@ -75,8 +94,7 @@ class Delivery(Response):
         await send({"type": "http.response.start", "status": 200, "headers": [*EVENT_HEADERS]})
         try:
             async for delta in self._stream:
-                self._stopwatch.observe(delta)
-                await self._reply.note(delta)
+                await self._note(delta)
                 if event := self._reply.plain_event(delta):
                     await send({"type": "http.response.body", "body": event, "more_body": True})
                 else:
@@ -85,7 +103,8 @@ class Delivery(Response):
                 # With several prompts, each pause would hold up the others' outputs too.
                 if len(self._reply.prompts) == 1 and not delta.finished and (seconds := pace.pause):
                     await asyncio.sleep(seconds)
-        except EngineStoppedError as error:  # the status has been sent
+            await self._keep_prompts()
+        except (ConstraintError, EngineStoppedError) as error:  # the status has been sent
             last = self._reply.error_events(error)
         else:
             last = self._reply.last_events()

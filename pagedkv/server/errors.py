@@ -10,6 +10,7 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 from pagedkv.errors import (
+    ConstraintError,
     ContextLengthError,
     EngineStoppedError,
     InvalidArgumentError,
@@ -92,6 +93,8 @@ def _as_refusal(error: Exception) -> Refusal:
         return Refusal(error.status_code, error.detail)
     if isinstance(error, InvalidArgumentError):
         return Refusal(400, str(error))
+    if isinstance(error, ConstraintError):
+        return Refusal(400, str(error), code="constraint_failed")
     if isinstance(error, QueueFullError):
         return Refusal(429, str(error), code="queue_full")
     if isinstance(error, EngineStoppedError):

@@ -62,6 +62,11 @@ class Metrics(Collector):
             (counter, "generation_tokens", "Tokens generated.", stats.num_generated_tokens),
             (counter, "prefix_cache_queries", "Prompt tokens looked up.", stats.num_prompt_tokens),
             (counter, "prefix_cache_hits", "Prompt tokens found.", stats.num_cached_tokens),
+            (counter, "host_cache_hits", "Those from host memory.", stats.num_host_cached_tokens),
+            (counter, "store_cache_hits", "Those from the store.", stats.num_store_cached_tokens),
+            (counter, "store_errors", "The store's failed calls.", stats.num_store_errors),
+            (gauge, "num_pinned_blocks", "Blocks that pins hold.", stats.num_pinned_blocks),
+            (gauge, "num_used_host_blocks", "Blocks in host memory.", stats.num_used_host_blocks),
         ]:
             family = kind(PREFIX + name, description, labels=[LABEL])
             family.add_metric([self._model_name], value)

@@ -45,6 +45,7 @@ class Reply(abc.ABC):
 
     prompts: dict[str, Json]  # by request id
     params: SamplingParams
+    num_pinned_tokens: int | None = None  # known after the last output, if any were asked for
 
     @abc.abstractmethod
     async def note(self, output: RequestOutput) -> None:
@@ -66,6 +67,9 @@ class Reply(abc.ABC):
     @abc.abstractmethod
     def error_events(self, error: Exception) -> Iterator[bytes]:
         """In place of `last_events`."""
+
+    def _pinned(self) -> Json:
+        return {} if self.num_pinned_tokens is None else {"pinned_tokens": self.num_pinned_tokens}
 
 
 class ChoicesReply(Reply):
@@ -204,7 +208,7 @@ class ChoicesReply(Reply):
             "prompt_tokens": self._num_prompt_tokens,
             "completion_tokens": self._num_completion_tokens,
             "total_tokens": self._num_prompt_tokens + self._num_completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": self._num_cached_tokens},
+            "prompt_tokens_details": {"cached_tokens": self._num_cached_tokens} | self._pinned(),
         }
 
 

@@ -77,7 +77,7 @@ def test_one_error_lists_all_that_is_unsupported_or_misspelt(llm):
     engine |= {"load_format": "gguf", "kv_cache_dtype": "fp8_e5m2", "generation_config": "a/b"}
     for call, faults, harmless in [
         (make, engine | {"enable_chunked_prefill": False, "swap_spase": None}, "enable_lora"),
-        (SamplingParams, {"best_of": 2, "allowed_token_ids": [], "temprature": 1}, "bad_words"),
+        (SamplingParams, {"best_of": 2, "guided_decoding": [], "temprature": 1}, "extra_args"),
         (functools.partial(llm.generate, "a"), {"lora_request": [1], "x": 1}, "prompt_token_ids"),
         (functools.partial(llm.chat, HELLO), {"lora_request": "a", "x": 1}, "tokenization_kwargs"),
         (lambda **keys: generate(llm, keys), {"multi_modal_data": {1: 2}, "x": 1}, "prompt_embeds"),

@@ -37,6 +37,8 @@ class ReplyOptions:
     enforces_strict: bool = False  # a tool's `strict` puts the reply under a grammar
 
     def __post_init__(self) -> None:
+        if self.answer is not None and self.answer.frame is not None:
+            raise InvalidArgumentError("structured_outputs: a parsed reply has a frame of its own")
         for name, value, known in [
             ("tool_call_parser", self.tool_call_parser, TOOL_CALL_PARSERS),
             ("reasoning_parser", self.reasoning_parser, (*REASONING_PARSERS, None)),
@@ -111,7 +113,7 @@ class ReplyFormat:
             self.parser()  # a faulty response_template is refused before any work
 
     def sampling_params(self, params: SamplingParams) -> SamplingParams:
-        """Those under which the format's markers reach the text, and a call ends the turn."""
+        """Those under which the format's markers reach the text, and its grammar holds."""
         if not self.is_parsed:
             return params
         params, dialect = params.clone(), self.dialect
@@ -121,6 +123,7 @@ class ReplyFormat:
         ending = dialect.added_ids.get(formats.CALL)  # some checkpoints do not list it as an EOS
         if self.call_format == "openai" and ending is not None and not params.ignore_eos:
             params.stop_token_ids = [*(params.stop_token_ids or ()), ending]
+        params.structured_outputs = self.structured_outputs()
         return params
 
     def structured_outputs(self) -> StructuredOutputsParams | None:

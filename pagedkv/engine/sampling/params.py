@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
 
 from pagedkv.engine import keywords
+from pagedkv.engine.structured import Constraint, StructuredOutputsParams
 from pagedkv.errors import InvalidArgumentError
 
 MAX_N = 4096
@@ -76,6 +77,10 @@ class SamplingParams:
     frequency_penalty: float = 0.0
     repetition_penalty: float = _DefaultFloat(1)
     logit_bias: Mapping[int, float] | None = None
+    structured_outputs: StructuredOutputsParams | None = None
+    allowed_token_ids: Sequence[int] | None = None
+    bad_words: Sequence[str] | None = None
+    constraint: Constraint | None = None
     max_tokens: int | None = _DefaultInt(16)
     min_tokens: int = 0
     stop: str | Sequence[str] | None = None
@@ -91,6 +96,7 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         self._check_distribution()
+        self._check_constraints()
         self._check_stopping()
         self._check_results()
 
@@ -113,6 +119,15 @@ class SamplingParams:
         self.repetition_penalty = _number("repetition_penalty", self.repetition_penalty, 1e-6, 1e6)
         if self.logit_bias is not None:
             self.logit_bias = _logit_bias(self.logit_bias)
+
+    def _check_constraints(self) -> None:
+        """The engine checks the rest, since that depends on the model."""
+        if not isinstance(self.structured_outputs, StructuredOutputsParams | None):
+            _refuse("structured_outputs", "a StructuredOutputsParams", self.structured_outputs)
+        if self.allowed_token_ids is not None:
+            self.allowed_token_ids = _list("allowed_token_ids", self.allowed_token_ids, MAX_COUNT)
+        if self.bad_words is not None:
+            self.bad_words = _list("bad_words", self.bad_words, MAX_COUNT)
 
     def _check_stopping(self) -> None:
         if self.max_tokens is not None:
@@ -150,6 +165,12 @@ class SamplingParams:
             _refuse("output_kind", "a RequestOutputKind", self.output_kind)
 
 
+def own_copy(params: object) -> SamplingParams:
+    if not isinstance(params, SamplingParams):
+        _refuse("sampling_params", "a SamplingParams", params)
+    return params.clone()
+
+
 def checked_params(
     params: object,
     *,
@@ -161,9 +182,7 @@ def checked_params(
 
     `defaults` replace the values that the caller did not give.
     """
-    if not isinstance(params, SamplingParams):
-        _refuse("sampling_params", "a SamplingParams", params)
-    params = params.clone()
+    params = own_copy(params)
     for name, value in (defaults or {}).items():
         if isinstance(getattr(params, name), _Default):
             setattr(params, name, max(value, params.min_tokens) if name == "max_tokens" else value)

@@ -13,10 +13,9 @@ from llguidance import LLExecutor, LLMatcher, LLTokenizer
 from llguidance.numpy import fill_next_token_bitmask_par
 
 from pagedkv.engine.structured import guidance
-from pagedkv.engine.structured.errors import ConstraintError, GrammarError
 from pagedkv.engine.structured.params import GrammarSource
 from pagedkv.engine.structured.trial import Trial
-from pagedkv.errors import EngineStoppedError
+from pagedkv.errors import ConstraintError, EngineStoppedError, GrammarError
 
 MAX_COMPILE_SECONDS = 5.0
 NUM_CACHED = 256

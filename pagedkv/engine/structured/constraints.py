@@ -11,10 +11,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pagedkv.engine.checks import is_integer, kind_of
-from pagedkv.engine.structured.errors import ConstraintError, GrammarError
 from pagedkv.engine.structured.masks import AllOf, AllowedTokens, BannedSequences
 from pagedkv.engine.structured.params import Constraint, StructuredOutputsParams
-from pagedkv.errors import InvalidArgumentError
+from pagedkv.errors import ConstraintError, GrammarError, InvalidArgumentError
 
 if TYPE_CHECKING:
     from pagedkv.engine.structured.compiler import Compiler, Grammar

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
 
 from pagedkv.engine.checks import kind_of
-from pagedkv.engine.structured.errors import GrammarError
+from pagedkv.errors import GrammarError
 
 if TYPE_CHECKING:
     import numpy as np

@@ -16,8 +16,8 @@ import threading
 from typing import Any
 
 from pagedkv.engine.structured import guidance
-from pagedkv.engine.structured.errors import GrammarError
 from pagedkv.engine.structured.params import GrammarSource
+from pagedkv.errors import GrammarError
 
 MAX_MEMORY_BYTES = 2**31
 STACK_BYTES = 2**20  # half that of the threads that will fill the grammar's masks

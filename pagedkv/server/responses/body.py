@@ -9,10 +9,10 @@ from pagedkv.engine.chat.messages import Message, join_text_parts
 from pagedkv.engine.chat.pieces import REASONING
 from pagedkv.engine.sampling import SamplingParams
 from pagedkv.errors import InvalidArgumentError
-from pagedkv.server.bodies import Body, Conversation, Fields
+from pagedkv.server.bodies import Body, Conversation, Fields, NamedSchema, ResponseFormat
 from pagedkv.server.errors import Refusal
 
-_ONLY_IN_CHAT = {"max_tokens", "n", "prompt_logprobs", "return_token_ids"}
+_ONLY_IN_CHAT = {"max_tokens", "n", "prompt_logprobs", "response_format", "return_token_ids"}
 _OUTPUT_DETAILS = {"logprobs", "parsed"}  # of an earlier output's text, which clients send back
 
 
@@ -21,16 +21,23 @@ class Reasoning(Fields):
     summary: str | None = None
 
 
-class TextFormat(Fields):
-    type: Literal["text"]
+class TextFormat(NamedSchema):
+    type: Literal["text", "json_object", "json_schema"]
+
+    def in_chats_form(self) -> ResponseFormat:
+        has_schema = self.type == "json_schema" or self.schema_ is not None
+        return ResponseFormat.model_construct(
+            type=self.type, json_schema=self if has_schema else None
+        )
 
 
 class TextOptions(Fields):
-    format: TextFormat | None = None
+    format: TextFormat = TextFormat(type="text")
 
 
 class ResponseBody(Body, Conversation):
     prompt_field = "input"
+    format_field = "text.format"
 
     input: Any
     instructions: str | None = None
@@ -45,6 +52,7 @@ class ResponseBody(Body, Conversation):
         self.max_tokens = self.max_output_tokens
         self.reasoning_effort = self.reasoning.effort or self.reasoning_effort
         self.include_reasoning = True
+        self.response_format = self.text.format.in_chats_form()
 
     def params(self) -> SamplingParams:
         return self._params(max_tokens=self.max_tokens)

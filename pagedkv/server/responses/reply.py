@@ -41,7 +41,7 @@ class ResponseReply(Reply):
             "model": model_name,
             "tools": body.tools or [],
             "tool_choice": body.tool_choice or "auto",
-            "text": {"format": {"type": "text"}},
+            "text": body.text.model_dump(by_alias=True, exclude_none=True),
             "store": False,
             "error": None,
             "incomplete_details": None,
@@ -104,6 +104,8 @@ class ResponseReply(Reply):
 
     def _response(self, status: str) -> Json:
         response = self._head | {"status": status, "output": self._items.done, "usage": self._usage}
+        if self._usage is not None:
+            self._usage["input_tokens_details"] |= self._pinned()
         if self._parser.finish_reason == "length":
             response["incomplete_details"] = {"reason": "max_output_tokens"}
         return response

@@ -40,7 +40,10 @@ BAD_VALUES = {
     "prompt_logprobs": [-2],
     "output_kind": ["delta", 1],
     "best_of": [2],
-    "bad_words": [["x"]],
+    "bad_words": ["x", 1],
+    "allowed_token_ids": [1, "1"],
+    "structured_outputs": [{"regex": "a"}],
+    "guided_decoding": [{"regex": "a"}],
     "max_new_tokens": [5],
 }
 

@@ -11,11 +11,10 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from pagedkv.engine.structured import ConstraintError, GrammarError
 from pagedkv.engine.structured import StructuredOutputsParams as Wanted
 from pagedkv.engine.structured.constraints import Constraints
 from pagedkv.engine.structured.masks import forbid, num_words
-from pagedkv.errors import InvalidArgumentError
+from pagedkv.errors import ConstraintError, GrammarError, InvalidArgumentError
 from tests.engine.dialects import make_tokenizer
 from tests.engine.structured.loop import Loop
 from tests.engine.structured.schemas import random_schema

@@ -6,8 +6,8 @@ import json
 import pytest
 
 from pagedkv.engine.model import toy
-from pagedkv.engine.structured import GrammarError
 from pagedkv.engine.structured import StructuredOutputsParams as Wanted
+from pagedkv.errors import GrammarError
 from tests.engine.dialects import DIALECTS, QUESTION, ask, make_tokenizer
 from tests.engine.structured.loop import Loop
 from tests.engine.test_replies import ANALYSIS, hermes, llama, summary
