@@ -25,7 +25,7 @@ from typing import Any, NamedTuple
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from pagedkv import LLM, SamplingParams
+from pagedkv import LLM, SamplingParams, StructuredOutputsParams
 from pagedkv.engine.chat.reply import REPLY, ReplyOptions
 
 MAX_BODY_BYTES = 16_384
@@ -36,8 +36,10 @@ MAX_GROWTH_MIB = 8.0  # after three tenths of the requests, in which the allocat
 NUM_CASES = 400
 TIMEOUT_SECONDS = 300
 PREFIXES = ["", "You are a patient teacher of arithmetic. ", "Résumé, 履歴書 and a rocket 🚀: "]
-TOOLS = [{"type": "function", "function": {"name": "add"}}]
-CHAT_EVERY = 8  # one case in so many is a chat with tools
+TERMS = {"type": "object", "properties": {"a": {"enum": [1, 2]}}, "additionalProperties": False}
+TOOLS = [{"type": "function", "function": {"name": "add", "parameters": TERMS}}]
+CYCLE = 8  # of so many cases, one is a chat with tools, and one has a schema
+NUM_SCHEMAS = 16
 BAD_BODIES: list[tuple[bytes, int]] = [
     (b'{"prompt": ""}', 400),
     (b'{"prompt": [-1]}', 400),
@@ -50,6 +52,8 @@ BAD_BODIES: list[tuple[bytes, int]] = [
     (b'{"prompt": "%b"}' % (b"a" * MAX_BODY_BYTES), 413),
     (b'{"prompt": ', 400),
     (b'{"messages": [{"role": "user", "content": "a"}], "tools": [{"name": ""}]}', 400),
+    (b'{"prompt": "a", "structured_outputs": {"json": {"type": "colour"}}}', 400),
+    (b'{"prompt": "a", "structured_outputs": {"regex": "aab"}, "allowed_token_ids": [97]}', 400),
 ]
 
 
@@ -138,15 +142,29 @@ def make_cases(count: int, device: str) -> list[Case]:
     ]
     llm = LLM("toy", device=device, num_blocks=1024, block_size=16)
     asked: list[dict[str, Any]] = [{"prompt": prompt} for prompt in prompts]
-    inputs = list(asked)
-    for index in range(0, count, CHAT_EVERY):
+    inputs, forms = list(asked), {}
+    params = [SamplingParams(**each) for each in options]
+    for index in range(CYCLE // 2, count, CYCLE):
+        items = {"type": "integer", "minimum": 0, "maximum": 10 + index // CYCLE % NUM_SCHEMAS}
+        grammar = {"json": {"type": "array", "items": items, "minItems": 2}}
+        asked[index] = asked[index] | {"structured_outputs": grammar}
+        params[index].structured_outputs = StructuredOutputsParams(**grammar)
+    for index in range(0, count, CYCLE):
         messages = [{"role": "user", "content": prompts[index]}]
-        asked[index] = {"messages": messages, "tools": TOOLS}
-        variables = {"tools": TOOLS, REPLY: ReplyOptions()}
+        choice = "auto" if index // CYCLE % 2 else "required"
+        if choice == "required":  # room for a whole call
+            options[index] |= {"max_tokens": 100, "stop": None}
+        asked[index] = {"messages": messages, "tools": TOOLS, "tool_choice": choice}
+        variables = {"tools": TOOLS, REPLY: ReplyOptions(tool_choice=choice)}
         inputs[index] = llm.llm_engine.chat_prompt(messages, chat_template_kwargs=variables)
-        del inputs[index][REPLY]  # the toy model calls nothing, so all of its text is content
-    outputs = llm.generate(inputs, [SamplingParams(**each) for each in options], use_tqdm=False)
+        forms[index] = inputs[index].pop(REPLY)
+        params[index] = forms[index].sampling_params(SamplingParams(**options[index]))
+    outputs = llm.generate(inputs, params, use_tqdm=False)
     llm.shutdown()
+    for index, form in forms.items():
+        for completion in outputs[index].outputs:
+            message, _ = form.parse(completion.text, completion.finish_reason)
+            completion.text = _text_of(message)
     return [
         Case(
             {**fields, "return_token_ids": True, **each},
@@ -216,9 +234,17 @@ def _ask(connection: http.client.HTTPConnection, fields: dict[str, Any], case: C
         for choice in json.loads(part).get("choices", []):
             text, token_ids = answer[choice["index"]]
             message = choice.get("message") or choice.get("delta") or {}
-            text += choice.get("text") or message.get("content") or ""
+            text += choice.get("text") or _text_of(message)
             answer[choice["index"]] = text, token_ids + choice["token_ids"]
     return "answered" if answer == case.expected else f"a wrong answer to {case.fields}"
+
+
+def _text_of(message: dict[str, Any]) -> str:
+    """Its calls, and then its content, which in the soak's replies is only a call cut short."""
+    calls = (call["function"] for call in message.get("tool_calls", ()))
+    return "".join(call["name"] + call["arguments"] for call in calls) + (
+        message.get("content") or ""
+    )
 
 
 def _misbehave(connection: http.client.HTTPConnection, body: bytes, status: int) -> str:

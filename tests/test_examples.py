@@ -9,6 +9,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 NEED_THE_HUB = ("from_pretrained", "HuggingFaceTB/")
+SLOW = ("own_model_gpt2.py", "prefill_then_decode.py", "rollouts.py")
 EXPECTED_OUTPUT = {
     "async_streams.py": ["second got 16 tokens", "256 of 256 blocks are free"],
     "drafts_and_beams.py": ["the same 32 tokens", "16 of 16 blocks are free"],
@@ -22,7 +23,7 @@ def examples():
     for path in sorted((ROOT / "examples").glob("*.py")):
         source = path.read_text(encoding="utf-8")
         marks = [pytest.mark.hub] if any(word in source for word in NEED_THE_HUB) else []
-        marks += [pytest.mark.slow] if path.name == "own_model_gpt2.py" else []
+        marks += [pytest.mark.slow] if path.name in SLOW else []
         yield pytest.param(path, id=path.name, marks=marks)
 
 

@@ -9,6 +9,7 @@ import sys
 import pytest
 import torch
 
+from bench import structured
 from bench.architectures.tiny import tiny_model
 from pagedkv import (
     LLM,
@@ -26,6 +27,7 @@ from tests.engine.kv.helpers import HOST, churn, start
 from tests.engine.layered import Layered, generate_and_check, text
 from tests.engine.test_interrupts import Interrupter, drain, sweep
 from tests.engine.test_layer_kinds import MODELS
+from tests.test_ways_in import programs
 
 EOS = 256
 PATTERN = r"\[[a-z]{3,6}(,[0-9]{2}){2,4}\]"
@@ -299,6 +301,19 @@ def test_chat_gives_the_parsed_message():
     with pytest.raises(InvalidArgumentError, match="frame"):
         llm.chat(QUESTION, SamplingParams(structured_outputs=framed), parse=True)
     llm.shutdown()
+
+
+@pytest.mark.slow
+def test_the_programs_in_the_docs_run():
+    for program in programs("structured-output.md") + programs("tools.md"):
+        exec(program, {})
+
+
+@pytest.mark.slow
+def test_the_benchmark_runs(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["structured", "--model", "tiny", "--scale", "0.02"])
+    assert structured.main() == 0
+    assert capsys.readouterr().out.count("tokens/s") == len(structured.SCHEMAS)
 
 
 @pytest.mark.gpu
