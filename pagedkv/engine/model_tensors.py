@@ -45,6 +45,11 @@ def named_weights(model: Any) -> dict[str, Tensor] | None:
     module = model if isinstance(model, nn.Module) else getattr(model, "module", None)
     if not isinstance(module, nn.Module):
         return None
+    storage = storage_of(model)
+    return module_weights(module) | (storage.parts if storage else {})
+
+
+def module_weights(module: nn.Module) -> dict[str, Tensor]:
     return {name: each for name, each in module.state_dict().items() if isinstance(each, Tensor)}
 
 

@@ -16,7 +16,13 @@ from pagedkv.engine.model import LoadedModel
 from pagedkv.engine.model.config import DecoderConfig
 from pagedkv.engine.model.decoder import Decoder
 from pagedkv.engine.model.settings import Settings
-from pagedkv.engine.model_tensors import is_adapted, leaves, named_weights, storage_of
+from pagedkv.engine.model_tensors import (
+    is_adapted,
+    leaves,
+    module_weights,
+    named_weights,
+    storage_of,
+)
 from pagedkv.engine.options import EngineOptions
 from pagedkv.errors import InvalidArgumentError
 
@@ -88,10 +94,10 @@ def _of_model(model: Any) -> tuple[dict[str, Tensor], Any]:
     else:
         from pagedkv.engine.model.from_transformers.checkpoint_names import under_checkpoint_names
 
-        tensors = under_checkpoint_names(model.module, named_weights(model) or {})
+        tensors = under_checkpoint_names(model.module, module_weights(model.module))
         settings = _without_incidentals(model.origin.values)
     if (storage := storage_of(model)) is not None:
-        tensors |= storage.scales()
+        tensors |= storage.parts | storage.scales()
         if storage.rounds_inputs:
             settings["rounds_inputs"] = True
     return tensors, settings

@@ -10,6 +10,11 @@ from pagedkv.engine.layers.values import Norm
 class Projection(Protocol):
     """A linear layer. The functions in `ops` say what each method does."""
 
+    @property
+    def weight(self) -> Tensor:
+        """[outputs, inputs], in whatever format."""
+        ...
+
     def __call__(self, x: Tensor) -> Tensor: ...
 
     def parts(self, x: Tensor) -> Tensor: ...

@@ -172,25 +172,19 @@ def refuse_quantised(config: Settings) -> None:
         if each.get("quantization_config"):
             method = each.section("quantization_config").get("quant_method")
             raise CheckpointError(
-                f"{each.source} has a quantization_config (quant_method {method!r}), but quantised "
-                "weights are not supported in transformers' code. Our decoder takes fp8 ones"
+                f"{each.source} has a quantization_config (quant_method {method!r}), but a "
+                "quantised model object is not supported. An fp8 or MXFP4 checkpoint is"
             )
 
 
-def refuse_other_weights(config: Settings) -> None:
-    """For transformers' code, weights are floats in the usual files."""
-    refuse_quantised(config)
-    _refuse_other_files(config)
-
-
-def _refuse_other_files(config: Settings) -> None:
+def refuse_other_files(config: Settings) -> None:
     if config.get("transformers_weights", WEIGHTS) not in (WEIGHTS, WEIGHTS_INDEX):
         raise config.wrong("transformers_weights", f"{WEIGHTS} or {WEIGHTS_INDEX}")
 
 
 def _refuse_unsupported(config: Settings) -> None:
     """Keys with which transformers would run another model than ours."""
-    _refuse_other_files(config)
+    refuse_other_files(config)
     if config.get("per_layer_config"):
         raise config.wrong("per_layer_config", "empty")
     if not config.flag("is_causal", True):

@@ -32,6 +32,8 @@ FP8_FORMAT = "F8_E4M3"
 MIN_CAPABILITY = 89
 SQUARE = Block(SCALE_BLOCK, SCALE_BLOCK)
 SCALE_NAMES = ("weight_scale_inv", "weight_scale")  # the values are multiplied by either
+# Each token gets a scale of its own, which is closer than such a one for all.
+INPUT_SCALE_NAMES = ("input_scale", "activation_scale")
 NEVER_QUANTISED_HERE = ("lm_head", ".gate", ".shared_expert_gate")  # their errors choose tokens
 
 
@@ -101,8 +103,7 @@ class Fp8Storage(Storage):
     def check(self, name: str, stored: Stored, folder: Path) -> list[str]:
         if self._stored is None or name not in self._blocks:
             return super().check(name, stored, folder)
-        # Each token gets a scale of its own, which is closer than the stored one for all.
-        return [name, _scales_of(name, stored).name, _sibling(name, "input_scale")]
+        return with_its_scales(name, stored)
 
     def read(self, name: str, stored: Stored) -> None:
         if self._stored is None or name not in self._blocks:
@@ -128,7 +129,8 @@ class Fp8Storage(Storage):
         """Floats are quantised in the same blocks as before. fp8 values bring their scales."""
         writes: list[Callable[[], None]] = []
         for name, block in self._blocks.items():
-            given.pop(_sibling(name, "input_scale"), None)
+            for unused in INPUT_SCALE_NAMES:
+                given.pop(_sibling(name, unused), None)
             names = [_sibling(name, each) for each in SCALE_NAMES]
             scales = [given.pop(each) for each in names if each in given]
             values = given.pop(name, None)
@@ -179,6 +181,12 @@ class Fp8Storage(Storage):
             f"{scales.path}: {scales.name} has shape {scales.shape}, which is not one scale for "
             f"the weight {list(shape)}, for each row, or for each block of {list(SQUARE)}"
         )
+
+
+def with_its_scales(name: str, stored: Stored) -> list[str]:
+    """The tensors that an fp8 weight accounts for."""
+    inputs = (_sibling(name, each) for each in INPUT_SCALE_NAMES)
+    return [name, _scales_of(name, stored).name, *inputs]
 
 
 def _scales_of(name: str, stored: Stored) -> StoredTensor:

@@ -130,7 +130,7 @@ def _choose_code(
     enforce_eager: bool,
 ) -> LoadedModel:
     """For a mixture of experts, "auto" takes whichever code runs it, and trusted code first."""
-    is_open = model_impl == "auto" and not quantization and is_plain_mixture(source.given)
+    is_open = model_impl == "auto" and is_plain_mixture(source.given)
     has_own_code = is_open and trust_remote_code and source.given.get("auto_map")
     is_ours = has_decoder(source.given) if model_impl == "auto" else model_impl != "transformers"
     lack = None
@@ -141,12 +141,7 @@ def _choose_code(
             if not is_open:
                 raise
             lack = str(error)
-    if quantization:
-        raise InvalidArgumentError(
-            f"quantization is {quantization!r}, which needs our decoder, but the model "
-            f"{source.checkpoint.name!r} would run in transformers' code"
-        )
-    loaded = _load_with_transformers(*source, trust_remote_code, enforce_eager)
+    loaded = _load_with_transformers(*source, quantization, trust_remote_code, enforce_eager)
     if lack is not None:
         warn(f"the model runs in transformers' code, since our decoder refuses it: {lack}")
     return loaded
@@ -195,12 +190,13 @@ def _load_with_transformers(
     device: torch.device,
     dtype: torch.dtype | None,
     dummy_seed: int | None,
+    quantization: str | None,
     trust_remote_code: bool,
     enforce_eager: bool,
 ) -> LoadedModel:
     from pagedkv.engine.model.from_transformers import Pretrained, adapt
 
-    pretrained = Pretrained(checkpoint, given, trust_remote_code)
+    pretrained = Pretrained(checkpoint, given, trust_remote_code, quantization)
     generation_config = checkpoint.optional_settings(GENERATION_CONFIG)
     eos_token_ids = _eos_token_ids(pretrained.config, generation_config)
     if tokenizer is None:
@@ -213,7 +209,13 @@ def _load_with_transformers(
     else:
         original = pretrained.random(device, dtype, dummy_seed)
     model = adapt(
-        original, generation_config, device, dtype, enforce_eager=enforce_eager, config_file=given
+        original,
+        generation_config,
+        device,
+        dtype,
+        enforce_eager=enforce_eager,
+        config_file=given,
+        storage=pretrained.storage,
     )
     return _bundle(model, tokenizer, eos_token_ids, device, dtype)
 

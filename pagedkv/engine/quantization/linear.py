@@ -22,6 +22,10 @@ class Fp8Linear(NamedTuple):
     matrix: Matrix
     bias: Tensor | None = None
 
+    @property
+    def weight(self) -> Tensor:
+        return self.matrix.weight
+
     def __call__(self, x: Tensor) -> Tensor:
         return self._project(self._inputs(x), x.dtype)[0]
 

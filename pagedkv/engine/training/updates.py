@@ -13,7 +13,7 @@ from pagedkv.engine.model.decoder import Decoder
 from pagedkv.engine.model.kv_scales import is_attention_scale
 from pagedkv.engine.model.storage import FLOATS, check_new_shape
 from pagedkv.engine.model.weights import unstack_experts
-from pagedkv.engine.model_tensors import named_weights, storage_of
+from pagedkv.engine.model_tensors import module_weights, named_weights, storage_of
 from pagedkv.errors import InvalidArgumentError
 
 
@@ -28,7 +28,7 @@ def check_update(model: Any, named_tensors: Any) -> list[Callable[[], object]]:
     if isinstance(model, Decoder):
         pairs = [each for pair in pairs for each in unstack_experts(*pair)]
     elif hasattr(module, "base_model_prefix") and any(name not in weights for name, _ in pairs):
-        weights = _checkpoint_views(module, weights) | weights
+        weights = _checkpoint_views(module) | weights
     given: dict[str, Tensor] = {}
     for name, value in pairs:
         _check_same(name, given.setdefault(name, value), name, value)
@@ -55,10 +55,11 @@ def check_update(model: Any, named_tensors: Any) -> list[Callable[[], object]]:
     return writes
 
 
-def _checkpoint_views(module: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+def _checkpoint_views(module: Any) -> dict[str, Tensor]:
     from pagedkv.engine.model.from_transformers.checkpoint_names import checkpoint_views
 
-    views = {name: view.tensor for name, view in checkpoint_views(module, weights).items()}
+    found = checkpoint_views(module, module_weights(module))
+    views = {name: view.tensor for name, view in found.items()}
     # A checkpoint may be of the body alone, without the prefix that the whole model gives it.
     prefix = f"{module.base_model_prefix}."
     return {name.removeprefix(prefix): each for name, each in views.items()} | views

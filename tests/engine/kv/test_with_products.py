@@ -1,5 +1,7 @@
 """New weights, sleep, tiers and files, with experts, fp8, a scaled cache and swapped layers."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -60,6 +62,9 @@ def fingerprint(model):
         ("qwen2_moe", False, FP8),
         ("qwen3_moe", True, {}),
         slow("qwen3_moe", False, ROUTE),
+        slow("deepseek_v3", True, {}),
+        slow("gpt_oss", False, FP8),
+        slow("mixtral", False, FP8),
         slow("gemma3_text", False, {}),
         slow("gpt_oss", False, {}),
         slow("deepseek_v3", False, {}),
@@ -95,13 +100,15 @@ def test_an_updated_engine_is_one_that_started_so(kind, in_fp8, options, tmp_pat
 
 
 @pytest.mark.parametrize("in_fp8", [False, True])
-def test_weights_that_stay_in_fp8(in_fp8, tmp_path, monkeypatch):
+@pytest.mark.parametrize("route", [{}, slow(ROUTE)])
+def test_weights_that_stay_in_fp8(in_fp8, route, tmp_path, monkeypatch):
     pytest.importorskip("triton")
     keep_fp8(monkeypatch)
+    monkeypatch.setattr("pagedkv.engine.model.from_transformers.model.check_model", Mock())
     models = []
     for seed in 0, 1:
-        save(tmp_path / str(seed), "qwen3_moe", seed, in_fp8=in_fp8)
-        models.append(load_model(tmp_path / str(seed), device="cpu", dtype="float16", **FP8).model)
+        original = save(folder := tmp_path / str(seed), "qwen3_moe", seed, in_fp8=in_fp8)
+        models.append(load_model(folder, device="cpu", **FP8 | route).model)
     (model, fresh), new = models, load_file(tmp_path / "1" / "model.safetensors")
     assert named_weights(model)[f"{UP}.weight"].dtype == torch.float8_e4m3fn
 
@@ -113,6 +120,8 @@ def test_weights_that_stay_in_fp8(in_fp8, tmp_path, monkeypatch):
     assert fingerprint(model) != fingerprint(fresh) == update(new)
     doubled = f"{UP}.weight_scale_inv" if in_fp8 else f"{UP}.weight"  # only a scale changes
     assert update(new | {doubled: 2 * new[doubled]}) != fingerprint(fresh)
+    if not in_fp8:
+        assert update(original.named_parameters()) == fingerprint(fresh)
 
 
 def test_fp8_values_come_with_their_scales(tmp_path):

@@ -177,13 +177,7 @@ def test_a_wrong_tensor_is_refused_by_name(save_fp8, tmp_path, changes, named):
         load_model(tmp_path)
 
 
-def test_only_our_decoder_quantises(write_config):
-    for model, options in [
-        ("toy", {"quantization": "awq"}),
-        (load_model("toy").model, {}),
-        (write_config(), {"model_impl": "transformers"}),
-    ]:
+def test_the_option_takes_fp8_and_a_checkpoint():
+    for model, name in ("toy", "awq"), (load_model("toy").model, "fp8"):
         with pytest.raises(InvalidArgumentError, match="quantization"):
-            load_model(model, **{"quantization": "fp8"} | options)
-    with pytest.raises(CheckpointError, match="quant_method 'fp8'"):
-        load_model(write_config(quantization_config=BLOCKS), model_impl="transformers")
+            load_model(model, quantization=name)

@@ -113,11 +113,12 @@ def test_what_our_decoder_lacks_runs_in_transformers_code(save_checkpoint, tmp_p
         save_checkpoint("qwen3_moe", hidden_act="gelu", **SMALL)
     else:
         save_checkpoint("qwen3_moe", **SMALL).save_pretrained(tmp_path, save_original_format=False)
-    with pytest.warns(RuntimeWarning, match=f"runs in transformers' code.*{lack}"):
-        assert not isinstance(load_model(tmp_path, device="cpu").model, Decoder)
-    for options in {"model_impl": "native"}, {"quantization": "fp8"}:
-        with pytest.raises(CheckpointError, match=lack):
-            load_model(tmp_path, **options)
+    for quantization in None, "fp8":
+        with pytest.warns(RuntimeWarning, match=f"runs in transformers' code.*{lack}"):
+            loaded = load_model(tmp_path, device="cpu", quantization=quantization)
+        assert not isinstance(loaded.model, Decoder)
+    with pytest.raises(CheckpointError, match=lack):
+        load_model(tmp_path, model_impl="native")
 
 
 def test_a_checkpoints_trusted_code_comes_first(write_config):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers.core_model_loading import revert_weight_conversion
 
@@ -33,6 +33,12 @@ def checkpoint_views(module: Any, weights: dict[str, Tensor]) -> dict[str, View]
             offset = weights[owner].storage_offset() + part.storage_offset()
             views[name] = View(owner, weights[owner].as_strided(part.shape, part.stride(), offset))
     return views
+
+
+def on_meta(module: nn.Module) -> dict[str, Tensor]:
+    """Contiguous weights without values, whose views show where each name's tensor lies."""
+    parameters = module.named_parameters()
+    return {name: torch.empty(each.shape, device="meta") for name, each in parameters}
 
 
 def under_checkpoint_names(module: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -48,7 +48,7 @@ class TransformersModel:
 
     # For what stored K and V are known by: its config.json, or else the object as it was given.
     origin: Settings | nn.Module
-    storage: Storage | None = None
+    storage: Storage | None = None  # of its fp8 weights
 
     def __init__(self, original: Any, generation_config: Settings) -> None:
         config = original.config.get_text_config()
@@ -79,7 +79,7 @@ class TransformersModel:
         if self.vocab_size > getattr(module.get_input_embeddings(), "num_embeddings", 2**63):
             raise CheckpointError("it has logits for tokens that it cannot embed")
         self._body = module.get_submodule(traced.body)
-        self.has_experts = fused.has_experts(self._body)
+        self.has_experts = any(map(fused.look_like_experts, self._body.modules()))
         self._derive = fused.swap_layers(module, self._body, calls)
         # The model's own code scales and caps its logits: this copy of it skips only the body.
         skip = functools.partial(_skip_body, traced.body_output)
@@ -115,6 +115,7 @@ def adapt(
     *,
     enforce_eager: bool,
     config_file: Settings | None = None,
+    storage: Storage | None = None,
 ) -> TransformersModel:
     """Wrap `original`, which stays as it is, and check the result against its own forward pass."""
     name = type(original).__name__
@@ -122,6 +123,7 @@ def adapt(
         with torch.no_grad():
             model = TransformersModel(original, generation_config)
             model.origin = config_file or copies.copy_for_inference(original, "eager")
+            model.storage = storage
             check_model(
                 model,
                 device,

@@ -14,10 +14,12 @@ from torch import nn
 from transformers.models.auto import modeling_auto
 
 from pagedkv.engine.model.checkpoint import Checkpoint, describe
-from pagedkv.engine.model.config import class_names, refuse_other_weights, with_text_part
+from pagedkv.engine.model.config import class_names, refuse_other_files, with_text_part
 from pagedkv.engine.model.from_transformers.config_file import check_rope_keys, plain_copy
 from pagedkv.engine.model.from_transformers.fused import lay_out
+from pagedkv.engine.model.from_transformers.quantised import Quantization, without_quantization
 from pagedkv.engine.model.settings import Settings
+from pagedkv.engine.model.storage import Storage, Stored
 from pagedkv.engine.model.stored import StoredTensor, open_tensors
 from pagedkv.engine.model.weights import FLOAT_FORMATS, not_float, warn_of_untied
 from pagedkv.errors import CheckpointError, PagedKVError
@@ -33,8 +35,17 @@ _OLD_BUFFERS = ("inv_freq", ".attn.bias", ".attention.bias", ".masked_bias")
 class Pretrained:
     """A checkpoint whose config is accepted. Its weights are fetched only by `read`."""
 
-    def __init__(self, checkpoint: Checkpoint, given: Settings, trust_remote_code: bool) -> None:
-        refuse_other_weights(given)
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        given: Settings,
+        trust_remote_code: bool,
+        quantization: str | None = None,
+    ) -> None:
+        refuse_other_files(given)
+        self._quantization = Quantization.read(given, quantization)
+        self.storage: Storage | None = None  # of the fp8 weights, once they are loaded
+        given = Settings(without_quantization(given.values), given.source)
         self._checkpoint = checkpoint
         text_class = _text_class(given)
         auto_class = None if text_class else _auto_class(given, trust_remote_code)
@@ -60,25 +71,27 @@ class Pretrained:
         self.config = Settings(config.to_dict(), given.source)  # with transformers' defaults
 
     def random(self, device: torch.device, dtype: torch.dtype, seed: int) -> nn.Module:
-        gpus = [device.index] if device.type == "cuda" else []
-        with torch.random.fork_rng(gpus), device:
+        drawn_on = device if self._quantization.scheme is None else torch.device("cpu")
+        gpus = [device.index] if drawn_on.type == "cuda" else []
+        with torch.random.fork_rng(gpus), drawn_on:
             generator = torch.cuda.default_generators[gpus[0]] if gpus else torch.default_generator
             generator.manual_seed(seed)
             model = type(self._empty)._from_config(self._empty.config, dtype=dtype)
         _drop_other_modalities(model)
-        return _place(model, device)
+        return self._place(model, device, dtype, None)
 
     def read(self, device: torch.device, dtype: torch.dtype) -> nn.Module:
         """transformers gets tensors and not the folder, so our rules choose among its files."""
         folder = self._checkpoint.folder
         with open_tensors(self._checkpoint.weight_files()) as stored:
-            _refuse_integer_weights(self._empty, stored)
+            floats, plain = self._quantization.floats(stored, device, dtype)
+            _refuse_integer_weights(self._empty, plain)
             try:
                 with _blaming(f"the weights in {folder}"), torch.random.fork_rng([]):
                     model, report = type(self._empty).from_pretrained(
                         None,
                         config=self._empty.config,
-                        state_dict={name: tensor.read() for name, tensor in stored.items()},
+                        state_dict={name: tensor.read() for name, tensor in plain.items()} | floats,
                         dtype=dtype,
                         ignore_mismatched_sizes=True,  # to name them below
                         output_loading_info=True,
@@ -87,17 +100,26 @@ class Pretrained:
             except CheckpointError:
                 _refuse_missing_experts(stored, folder)
                 raise
-        _check_report(model, report, _drop_other_modalities(model), str(folder))
-        _warn_if_untied(self._empty, model, folder)
-        if device.type == "cpu":  # or else the weights would follow any change to the mapped files
-            for tensor in itertools.chain(model.parameters(), model.buffers()):
-                tensor.data = tensor.data.clone()
-        return _place(model, device)
+            del floats
+            _check_report(model, report, _drop_other_modalities(model), str(folder))
+            _warn_if_untied(self._empty, model, folder)
+            if device.type == "cpu":  # or else they would follow any change to the mapped files
+                for tensor in itertools.chain(model.parameters(), model.buffers()):
+                    tensor.data = tensor.data.clone()
+            self._quantization.note_kv_scales(model, stored)
+            return self._place(model, device, dtype, stored)
 
+    def _place(
+        self, model: nn.Module, device: torch.device, dtype: torch.dtype, stored: Stored | None
+    ) -> nn.Module:
+        if (scheme := self._quantization.scheme) is None:
+            lay_out(model.to(device))
+            return model
+        from pagedkv.engine.model.from_transformers.module_storage import ModuleStorage
 
-def _place(model: nn.Module, device: torch.device) -> nn.Module:
-    lay_out(model.to(device))
-    return model
+        self.storage = storage = ModuleStorage(device, dtype, scheme, stored)
+        storage.place(model)
+        return model
 
 
 def _text_class(config: Settings) -> Any:

@@ -12,6 +12,7 @@ from pagedkv.engine.model.specs import KVSpec, StateSpec
 from pagedkv.errors import CheckpointError
 
 NUM_TOKENS = 3
+KV_SCALES = "pagedkv_kv_scales"  # the attribute of an attention module that has its checkpoint's
 
 
 class Trace(NamedTuple):
@@ -108,7 +109,9 @@ class _Tracer:
         if shares is None:
             self._writers[len(self.specs)] = call
         sizes = num_heads, num_kv_heads, head_dim, v_head_dim
-        self.specs.append(KVSpec(*sizes, latent=call.is_latent, shares=shares, **reach))
+        k_scale, v_scale = getattr(call.module, KV_SCALES, None) or (None, None)
+        options = reach | {"k_scale": k_scale, "v_scale": v_scale}
+        self.specs.append(KVSpec(*sizes, latent=call.is_latent, shares=shares, **options))
         return call.v.new_zeros(NUM_TOKENS, num_heads, v_head_dim)
 
     def state(self, spec: StateSpec) -> passes.States:

@@ -148,7 +148,7 @@ def test_weights_that_are_damaged_or_pickled(folder):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "mxfp4"}}, "quantization_config.*mxfp4"),
         ({"text_config": {"quantization_config": {"bits": 4}}}, "quantization_config"),
         ({"transformers_weights": "tuned.safetensors"}, "transformers_weights"),
         ({"architectures": ["Olmo2ForSequenceClassification"]}, "SequenceClassification"),

@@ -4,9 +4,9 @@
 one kind. The code between those modules stays the model's: `pending` fuses across it.
 """
 
-from pagedkv.engine.model.from_transformers.fused.experts import has_experts
+from pagedkv.engine.model.from_transformers.fused.experts import look_like_experts
 from pagedkv.engine.model.from_transformers.fused.probe import recording_calls
 from pagedkv.engine.model.from_transformers.fused.projections import Projections, lay_out
 from pagedkv.engine.model.from_transformers.fused.swap import swap_layers
 
-__all__ = ["Projections", "has_experts", "lay_out", "recording_calls", "swap_layers"]
+__all__ = ["Projections", "lay_out", "look_like_experts", "recording_calls", "swap_layers"]

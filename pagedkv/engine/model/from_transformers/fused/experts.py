@@ -16,6 +16,7 @@ from pagedkv.engine.experts import ClampedGate, Experts, run_experts
 from pagedkv.engine.layers import Matrix
 from pagedkv.engine.layers.reference import silu_multiply
 from pagedkv.engine.model.from_transformers import passes
+from pagedkv.engine.model.from_transformers.fp8_modules import Fp8Experts
 from pagedkv.engine.model.from_transformers.fused import pending
 from pagedkv.engine.model.from_transformers.fused.probe import (
     Call,
@@ -43,6 +44,8 @@ class FusedExperts(NamedTuple):
 
 
 def prove_experts(module: Any, calls: list[Call]) -> FusedExperts:
+    if isinstance(module, Fp8Experts):
+        return FusedExperts(module.experts())
     activation = prove_form(module)
     for args, kwargs, _ in calls:
         require(len(args) == 3 and not kwargs and all(each.ndim == 2 for each in args))
@@ -54,9 +57,9 @@ def are_experts(module: Any) -> bool:
     return getattr(type(module).forward, "__globals__", None) is vars(moe)
 
 
-def has_experts(model: nn.Module) -> bool:
+def look_like_experts(module: nn.Module) -> bool:
     """Some models' experts have a forward pass of their own."""
-    return any(are_experts(each) or "Experts" in type(each).__name__ for each in model.modules())
+    return are_experts(module) or "Experts" in type(module).__name__
 
 
 def weight_names(module: Any) -> tuple[str, str]:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from pagedkv.engine import layers
-from pagedkv.engine.layers import Linear, Norm
+from pagedkv.engine.layers import Norm, Projection
 from pagedkv.engine.model.from_transformers.fused import ops
 
 
@@ -68,7 +68,7 @@ def evaluate(x: Any) -> Any:
     return {key: evaluate(each) for key, each in x.items()} if type(x) is dict else x
 
 
-def linear(x: Tensor, projection: Linear, *, defer: bool = False) -> Tensor:
+def linear(x: Tensor, projection: Projection, *, defer: bool = False) -> Tensor:
     if defer:
         return Pending.of(x, len(projection.weight), linear, x, projection)
     return layers.linear(_rows(x), projection).view(*x.shape[:-1], len(projection.weight))
@@ -80,7 +80,7 @@ def rms_norm(x: Tensor, norm: Norm) -> Tensor:
     return ops.rms_norm(x, norm)
 
 
-def project(x: Tensor, projection: Linear, *, gated: bool = False) -> Tensor:
+def project(x: Tensor, projection: Projection, *, gated: bool = False) -> Tensor:
     """[tokens, outputs], as by `norm_linear`. The sum and the norm that `x` awaits are fused."""
     if _awaits(x, _normalise) and _awaits(x.operands[0], _add):  # type: ignore[attr-defined]
         total, norm = x.operands  # type: ignore[attr-defined]

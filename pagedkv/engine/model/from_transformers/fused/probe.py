@@ -15,8 +15,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from pagedkv.engine.layers import Linear, Norm
+from pagedkv.engine.layers import Linear, Norm, Projection
 from pagedkv.engine.model.from_transformers import copies
+from pagedkv.engine.model.from_transformers.fp8_modules import Fp8Module
 from pagedkv.engine.model.from_transformers.fused import ops
 
 TOLERANCE = 2e-5
@@ -77,8 +78,10 @@ def is_dense(weight: Tensor, *, flipped: bool = False) -> bool:
     return is_plain and (not weight.is_cuda or weight.data_ptr() % 16 == 0)
 
 
-def as_linear(module: nn.Module) -> Linear | None:
+def as_linear(module: nn.Module) -> Projection | None:
     """`None` for a subclass or an adapter, which may add to the product."""
+    if isinstance(module, Fp8Module):
+        return module.projection()
     if type(module) is not nn.Linear or not is_untouched(module):
         return None
     linear = Linear(module.weight, module.bias)

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pagedkv.engine.layers import Linear
+from pagedkv.engine.layers import Linear, Matrix, Projection
+from pagedkv.engine.model.from_transformers.fp8_modules import Fp8Module
 from pagedkv.engine.model.from_transformers.fused import pending
 from pagedkv.engine.model.from_transformers.fused.experts import are_experts
 from pagedkv.engine.model.from_transformers.fused.probe import as_linear
 
-_SIBLINGS = (
+SIBLINGS = (
     ("q_proj", "k_proj", "v_proj"),
     ("gate_proj", "up_proj"),
     ("w1", "w3"),
@@ -25,9 +26,13 @@ class Projections:
     def __init__(self, modules: Sequence[Any]) -> None:
         self._modules = modules
         self.joined = _join(modules)
+        runs = [list(run) for _, run in itertools.groupby(modules, type)]  # some may be in fp8
+        self._runs = [*map(Projections, runs)] if len(runs) > 1 else []
 
     def __call__(self, x: Tensor) -> Sequence[Tensor]:
         """From [..., inputs] to each layer's [tokens, outputs]."""
+        if self._runs:
+            return [out for run in self._runs for out in run(x)]
         if self.joined is None:
             return [module(x).flatten(0, -2) for module in self._modules]
         widths = [module.out_features for module in self._modules]
@@ -44,34 +49,55 @@ def lay_out(model: nn.Module) -> None:
         if are_experts(module) and module.is_transposed:
             for parameter in (each for each in module.parameters() if each.ndim == 3):
                 parameter.data = parameter.data.mT.contiguous().mT
-    for parent, names in itertools.product(model.modules(), _SIBLINGS):
+    for parent, names in itertools.product(model.modules(), SIBLINGS):
         modules = [getattr(parent, name, None) for name in names]
-        for parameters in _parameters(modules):
-            rows = torch.cat([each.data for each in parameters]).split(list(map(len, parameters)))
-            for parameter, values in zip(parameters, rows, strict=True):
-                parameter.data = values
+        for parameters in _parameters([x for x in modules if not isinstance(x, Fp8Module)]):
+            end_to_end(parameters, parameters[0].device)
+
+
+def end_to_end(parameters: Sequence[Any], device: torch.device) -> None:
+    joined = torch.cat([each.data for each in parameters]).to(device)
+    for parameter, values in zip(parameters, joined.split([*map(len, parameters)]), strict=True):
+        parameter.data = values
 
 
 def _parameters(modules: Sequence[Any]) -> list[list[Tensor]]:
     """Their weights and any biases, or nothing if they cannot be one layer."""
-    if any(as_linear(module) is None for module in modules):
+    if not all(isinstance(as_linear(module), Linear) for module in modules):
         return []
-    if len({(each.in_features, each.weight.dtype, each.bias is None) for each in modules}) > 1:
+    if len({(each.in_features, each.weight.dtype, each.bias is None) for each in modules}) != 1:
         return []
     names = ("weight",) if modules[0].bias is None else ("weight", "bias")
     return [[getattr(module, name) for module in modules] for name in names]
 
 
-def _join(modules: Sequence[Any]) -> Linear | None:
+def _join(modules: Sequence[Any]) -> Projection | None:
     if len(modules) == 1:
         return as_linear(modules[0])
-    joined = []
-    for parameters in _parameters(modules):
-        for a, b in itertools.pairwise(parameters):
-            is_one_storage = a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
-            if not is_one_storage or a.data_ptr() + a.nbytes != b.data_ptr():
-                return None
-        first = parameters[0].detach()
-        shape = sum(map(len, parameters)), *first.shape[1:]
-        joined.append(first.as_strided(shape, (*shape[1:], 1)))
-    return Linear(*joined) if joined else None
+    first, are_fp8 = modules[0], all(isinstance(each, Fp8Module) for each in modules)
+    if are_fp8:
+        names = ("values", "scales") if first.bias is None else ("values", "scales", "bias")
+        groups = [[getattr(module, name) for module in modules] for name in names]
+    else:
+        groups = _parameters(modules)
+    if not groups or not all(map(_lie_end_to_end, groups)):
+        return None
+    joined = [_as_one(group) for group in groups]
+    if not are_fp8:
+        return Linear(*joined)
+    from pagedkv.engine.quantization.linear import Fp8Linear  # it needs Triton
+
+    return Fp8Linear(Matrix(joined[0], joined[1], first.rounds_inputs), *joined[2:])
+
+
+def _lie_end_to_end(tensors: Sequence[Tensor]) -> bool:
+    return all(
+        a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
+        and a.data_ptr() + a.nbytes == b.data_ptr()
+        for a, b in itertools.pairwise(tensors)
+    )
+
+
+def _as_one(tensors: Sequence[Tensor]) -> Tensor:
+    shape = sum(map(len, tensors)), *tensors[0].shape[1:]
+    return tensors[0].detach().as_strided(shape, (*shape[1:], 1))
