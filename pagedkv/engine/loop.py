@@ -17,6 +17,7 @@ import contextlib
 import logging
 import random
 import reprlib
+import time
 from collections.abc import Collection, Iterator, Sequence
 from typing import cast
 
@@ -234,11 +235,15 @@ class Loop:
 
     def _take_outputs(self, taken: dict[Request, RequestOutput]) -> None:
         """An output enters `taken` before anything forgets it, so that Ctrl-C loses none."""
+        now = time.monotonic()
+        later: dict[Request, None] = {}
         for request in self._changed:
-            if (output := request.state.peek_output()) is not None:
+            if request.pause and request.pause.until > now and not request.state.finished:
+                later[request] = None
+            elif (output := request.state.peek_output()) is not None:
                 taken[request] = output
                 request.state.mark_seen()
                 if output.finished:
                     self._constrained.discard(request)
                     del self._requests[request.request_id]
-        self._changed.clear()
+        self._changed = later

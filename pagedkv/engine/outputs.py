@@ -61,6 +61,13 @@ class RequestOutput:
     error: PagedKVError | None = None  # why its completions have ended with "error"
 
 
+@dataclass(slots=True)
+class Pause:
+    """Until when, by `time.monotonic()`, a reader wants no output but a last one."""
+
+    until: float = 0.0
+
+
 class RequestState:
     """Collects a request's tokens, finds its stop strings, and hands out `RequestOutput`s."""
 

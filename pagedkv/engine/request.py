@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pagedkv.engine.outputs import RequestState
+from pagedkv.engine.outputs import Pause, RequestState
 from pagedkv.engine.prompts import Prompt
 from pagedkv.engine.sampling.params import SamplingParams, first_scored
 from pagedkv.engine.structured import Constraint
@@ -26,6 +26,7 @@ class Request:
     state: RequestState
     constraints: Sequence[Constraint] = ()  # one for each completion, or none
     seed: int = 0  # drawn when it is submitted, if the params have none
+    pause: Pause | None = None
     was_submitted: bool = False
     was_admitted: bool = False
     on_computed: Callable[[], None] | None = None

@@ -4,9 +4,10 @@ import asyncio
 import collections
 import contextlib
 import threading
+import time
 from collections.abc import Callable, Iterable
 
-from pagedkv.engine.outputs import CompletionOutput, RequestOutput
+from pagedkv.engine.outputs import CompletionOutput, Pause, RequestOutput
 from pagedkv.errors import EngineStoppedError
 
 Waiter = asyncio.Future[None]
@@ -22,6 +23,7 @@ class OutputStream:
     def __init__(
         self, num_requests: int, *, is_delta: bool, on_close: Callable[[], object]
     ) -> None:
+        self.pause = Pause()  # shared with the requests
         self._is_delta = is_delta
         self._on_close = on_close
         self._lock = threading.Lock()
@@ -52,6 +54,11 @@ class OutputStream:
             if self._num_unfinished and self._error is not None:
                 raise copy_of(self._error)
         raise StopAsyncIteration
+
+    async def rest(self, seconds: float) -> None:
+        """Sleep, and spare the engine the outputs that would only be merged meanwhile."""
+        self.pause.until = time.monotonic() + seconds
+        await asyncio.sleep(seconds)
 
     def close(self) -> None:
         """End the stream, and abort its unfinished requests."""

@@ -196,6 +196,7 @@ class Worker:
         aborted = []
         for ticket, request in zip(tickets, requests, strict=True):
             if self._tickets.get(ticket.request_id) is ticket:
+                request.pause = ticket.stream.pause
                 self._engine.submit(request)
                 self._running[ticket.request_id] = ticket, request
             else:

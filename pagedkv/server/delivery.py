@@ -1,6 +1,5 @@
 """Send a reply as it is generated, for as long as the client listens."""
 
-import asyncio
 from collections.abc import Awaitable, Callable
 
 import anyio
@@ -102,7 +101,7 @@ class Delivery(Response):
                         await send({"type": "http.response.body", "body": data, "more_body": True})
                 # With several prompts, each pause would hold up the others' outputs too.
                 if len(self._reply.prompts) == 1 and not delta.finished and (seconds := pace.pause):
-                    await asyncio.sleep(seconds)
+                    await self._stream.rest(seconds)
             await self._keep_prompts()
         except (ConstraintError, EngineStoppedError) as error:  # the status has been sent
             last = self._reply.error_events(error)

@@ -2,7 +2,9 @@
 
 import asyncio
 import gc
+import math
 import threading
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -369,3 +371,28 @@ def test_an_engine_is_built_and_shut_down_while_another_steps(engine, llm):
 
     for output in asyncio.run(main()):
         assert tokens_of(output) == tokens_of(expected)
+
+
+def test_a_reader_at_rest_gets_no_output_made_for_it_until_it_wakes_or_the_end(monkeypatch):
+    engine, now = AsyncLLMEngine("toy", device="cpu", num_blocks=256), [-1.0]
+    monkeypatch.setattr("pagedkv.engine.loop.time", types.SimpleNamespace(monotonic=lambda: now[0]))
+    step, counts = engine._engine.step, []
+
+    def counting_step():
+        outputs = step()
+        counts.extend(len(each.outputs[0].token_ids) for each in outputs)
+        count = engine._engine.stats().num_generated_tokens
+        now[0] = math.inf if count == 4 else -1.0  # every pause is over only for the fifth step
+        return outputs
+
+    async def read():
+        params = SamplingParams(max_tokens=9, ignore_eos=True, output_kind=RequestOutputKind.DELTA)
+        with await engine.submit({"id": "a"}, params) as stream:
+            await stream.rest(0)
+            assert stream.pause.until > 0
+            return sum([len(each.outputs[0].token_ids) async for each in stream])
+
+    monkeypatch.setattr(engine._engine, "step", counting_step)
+    assert asyncio.run(read()) == 9
+    assert counts == [5, 4]
+    engine.shutdown()

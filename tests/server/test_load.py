@@ -10,7 +10,7 @@ import pytest
 pytest.importorskip("fastapi")
 
 from bench import http_cost, http_load
-from pagedkv.server import delivery, pacing, replies
+from pagedkv.server import pacing, replies
 from tests.server.live import serve, wait_until
 
 
@@ -46,7 +46,7 @@ def test_the_tokens_of_a_pause_come_in_one_event(live, monkeypatch):
         return await asyncio.to_thread(wait_until, lambda: not live.engine.stats().num_running)
 
     monkeypatch.setattr(pacing.Pace, "pause", 7)
-    monkeypatch.setattr(delivery.asyncio, "sleep", until_the_end)
+    monkeypatch.setattr(asyncio, "sleep", until_the_end)
     body = {"prompt": "a", "max_tokens": 200, "logit_bias": {65: 100}}
     texts = [chunk["choices"][0]["text"] for chunk in chunks(live, "/v1/completions", body)]
     assert "".join(texts) == "A" * 200
