@@ -1,6 +1,7 @@
 """Our layers take the place of a model's own where they are equal, and nowhere else."""
 
 import collections
+import copy
 
 import pytest
 import torch
@@ -113,14 +114,50 @@ def test_a_module_that_may_differ_stays_as_it_is(edit, left):
     assert before - swapped(model) == left
 
 
+@pytest.mark.parametrize(("dtype", "left"), [(torch.float32, set()), (torch.float16, {"mlp"})])
+def test_the_branch_that_the_real_dtype_takes_is_the_one_proven(dtype, left):
+    model = two_layers("qwen3").to(dtype)
+    before = swapped(model)
+    clip = override("mlp", lambda _, run, x: run(x.clamp(max=1e4) if x.dtype == torch.half else x))
+    clip(model.model.layers[0])
+    del model.model.layers[0].mlp.gain
+    assert before >= {"self_attn", "mlp", "input_layernorm"}
+    assert before - swapped(model) == left
+
+
+class Sparse(nn.Module):
+    """Its second expert gets only rare tokens, and so none at start-up."""
+
+    def __init__(self, layer):
+        super().__init__()
+        self.usual, self.rare = layer.mlp, copy.deepcopy(layer.mlp)
+        self.rare.act_fn, self.rare_norm = nn.GELU("tanh"), copy.deepcopy(layer.input_layernorm)
+
+    def forward(self, x):
+        is_rare = x[..., 0] > 1e4
+        return self.usual(x).index_put((is_rare,), self.rare(self.rare_norm(x[is_rare])))
+
+
+def test_a_module_that_got_no_token_stays_as_it_is():
+    model = two_layers("qwen3")
+    model.model.layers[0].mlp = Sparse(model.model.layers[0])
+    assert swapped(model) & {"usual", "rare", "rare_norm"} == {"usual"}
+
+
+def test_a_linear_layer_takes_its_input_by_name():
+    layer = load_model(two_layers("qwen3")).model.module.model.layers[0].mlp.up_proj
+    x = torch.randn(1, 2, layer.in_features)
+    torch.testing.assert_close(layer(input=x), x @ layer.weight.T)
+
+
 def test_experts_keep_a_gate_that_is_not_ours():
     model = two_layers("qwen3_moe")
     experts = model.model.layers[1].mlp.experts
     gate = experts._apply_gate
     experts._apply_gate = lambda x: gate(x.clamp(max=1e4))
     plain, clipped = (each.mlp.experts for each in load_model(model).model.module.model.layers)
-    assert plain.forward.experts.activation is None
-    assert clipped.forward.experts.activation == clipped._apply_gate
+    assert plain.forward.experts().activation is None
+    assert clipped.forward.experts().activation == clipped._apply_gate
 
 
 def test_gpt_oss_gets_our_gate_and_from_a_checkpoint_contiguous_rows(tmp_path):
@@ -128,7 +165,7 @@ def test_gpt_oss_gets_our_gate_and_from_a_checkpoint_contiguous_rows(tmp_path):
     model.save_pretrained(tmp_path)
     for given in model, tmp_path:
         layer = load_model(given, device="cpu").model.module.model.layers[0]
-        experts = layer.mlp.experts.forward.experts
+        experts = layer.mlp.experts.forward.experts()
         assert (experts.activation, experts.is_transposed) == ((1.702, 7), given is model)
 
 
@@ -160,6 +197,16 @@ def test_an_object_is_unchanged_and_its_changes_are_seen():
     with torch.no_grad():
         for weight in model.parameters():
             weight.add_(0.1 * torch.randn_like(weight))
+    assert compare(llm, model).error < TOLERANCE
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen3_moe"])
+def test_weights_that_move_are_followed(model_type):
+    model = two_layers(model_type)
+    flat = nn.utils.parameters_to_vector(model.parameters()).detach()
+    nn.utils.vector_to_parameters(flat, model.parameters())  # siblings now lie end to end
+    llm = LLM(model, num_blocks=256, **ENGINE)
+    nn.utils.vector_to_parameters(flat + 0.05 * torch.randn_like(flat), model.parameters())
     assert compare(llm, model).error < TOLERANCE
 
 

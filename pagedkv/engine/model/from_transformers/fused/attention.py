@@ -92,7 +92,7 @@ def prove_attention(module: nn.Module, calls: list[Call], norms: Norms) -> Fused
     linears = [child for child in module.children() if isinstance(child, nn.Linear)]
     require(all(each.weight.dtype == hidden.dtype for each in linears))
 
-    probe = Probe(module, norms)
+    probe = Probe(module, hidden.dtype, norms)
     x = given[HIDDEN] = probe.random(*hidden.shape)
     angles: list[Tensor] = []
     if given.get(ANGLES) is not None:

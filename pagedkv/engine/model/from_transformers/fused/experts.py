@@ -5,6 +5,7 @@ or copies an expert's weights for each token.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -34,23 +35,24 @@ Activation = Callable[[Tensor], Tensor] | None
 
 
 class FusedExperts(NamedTuple):
-    experts: Experts
+    experts: Callable[[], Experts]  # views kept from before would miss `weight.data = new`
 
     def __call__(self, x: Tensor, choices: Tensor, shares: Tensor) -> Tensor:
         slots = passes.engine_pass().slots
         if slots is not None and len(slots) != len(x):  # its rows are not the step's tokens
             slots = None
-        return run_experts(*pending.evaluate([x, choices, shares]), self.experts, slots)
+        return run_experts(*pending.evaluate([x, choices, shares]), self.experts(), slots)
 
 
 def prove_experts(module: Any, calls: list[Call]) -> FusedExperts:
     if isinstance(module, Fp8Experts):
-        return FusedExperts(module.experts())
+        return FusedExperts(module.experts)
     activation = prove_form(module)
     for args, kwargs, _ in calls:
         require(len(args) == 3 and not kwargs and all(each.ndim == 2 for each in args))
         require(all(weight.dtype == args[0].dtype for weight in module.parameters()))
-    return FusedExperts(_as_experts(module, activation))
+    _as_experts(module, activation)
+    return FusedExperts(functools.partial(_as_experts, module, activation))
 
 
 def are_experts(module: Any) -> bool:
@@ -92,7 +94,7 @@ def _as_experts(module: Any, activation: Activation) -> Experts:
 
 def _gate(module: Any) -> Activation:
     """One that the kernels have, or else the module's own."""
-    probe, gate = Probe(module), module._apply_gate
+    probe, gate = Probe(module, module.down_proj.dtype), module._apply_gate
     gate_up = probe.random(16, 2 * PROBE_WIDTH)
     with contextlib.suppress(UnknownFormError):
         # No probe can prove a clamp, so this one must be known by name as well.
@@ -108,7 +110,7 @@ def _gate(module: Any) -> Activation:
 
 def _compare(module: Any, activation: Activation) -> None:
     """Only the gate is the model's own code. So small weights show the rest."""
-    probe = Probe(module)
+    probe = Probe(module, torch.float32)
     twin: Any = probe.twin
     twin._parameters = {}
     for name, weight in module._parameters.items():

@@ -29,7 +29,7 @@ def prove_mlp(module: nn.Module, calls: list[Call]) -> FusedMLP:
         require(len(args) == 1 and not kwargs and isinstance(output, Tensor))
         require(isinstance(args[0], Tensor) and args[0].is_floating_point() and args[0].ndim > 1)
         require(all(weight.dtype == args[0].dtype for weight in module.parameters()))
-    probe = Probe(module)
+    probe = Probe(module, calls[0].args[0].dtype)
     x = probe.random(*calls[0].args[0].shape)
     first, down = probe.ends(x, probe.run(x))
     outputs = [use.output.flatten(0, -2) for use in first]

@@ -45,8 +45,9 @@ def prove_norm(module: Any, calls: list[Call]) -> FusedNorm:
         require(all(isinstance(each, Tensor) for each in (*args, output)))
         require(all(each.shape == output.shape for each in args) and output.ndim > 1)
         require(output.dtype == args[0].dtype and output.shape[-1] == len(weight))
+        require(output.numel())
 
-    probe = Probe(module)
+    probe = Probe(module, calls[0].args[0].dtype)
     drawn = probe.random(len(weight))
     vars(probe.twin)["_parameters"] = module._parameters | {"weight": drawn}
     x, *gate = (probe.random(*each.shape) for each in calls[0].args)

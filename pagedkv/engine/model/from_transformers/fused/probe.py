@@ -2,7 +2,8 @@
 
 The code may use only smooth arithmetic and views, and only the probe's tensors. Two such functions
 that agree on random inputs agree on all. A clamp, a branch on a value or a weight that we do not
-know could act on other inputs alone, so it ends the probe.
+know could act on other inputs alone, so it ends the probe. The code may also branch on a dtype, so
+it is told the dtypes that it would really meet, and its casts change no value.
 """
 
 import contextlib
@@ -22,9 +23,10 @@ from pagedkv.engine.model.from_transformers.fused import ops
 
 TOLERANCE = 2e-5
 _SIZES = {"device", "dim", "dtype", "ndim", "shape", "size"}
+_CASTS = {"float", "to", "type_as"}
 _SMOOTH = {
     *("__getitem__", "cat", "chunk", "contiguous", "flatten", "reshape", "split", "transpose"),
-    *("unsqueeze", "view", "float", "to", "type_as"),
+    *("unsqueeze", "view", *_CASTS),
     *("add", "mean", "mul", "neg", "pow", "rms_norm", "rsqrt", "sub", "gelu", "sigmoid", "silu"),
 }
 
@@ -59,6 +61,7 @@ def require(condition: object) -> None:
 
 def require_close(found: Tensor, expected: Tensor) -> None:
     require(found.shape == expected.shape and found.dtype == expected.dtype)
+    require(found.numel())  # an expert that got no token has shown nothing
     require(torch.allclose(found, expected, rtol=TOLERANCE, atol=TOLERANCE))
 
 
@@ -99,13 +102,14 @@ class Use(NamedTuple):
 class Probe(TorchFunctionMode):
     """Runs a shallow copy of `module`, whose linear layers and `norms` have random stand-ins."""
 
-    def __init__(self, module: nn.Module, norms: Any = ()) -> None:
+    def __init__(self, module: nn.Module, dtype: torch.dtype, norms: Any = ()) -> None:
         super().__init__()
         require(all(map(is_untouched, module.modules())))
         self.linears: list[Use] = []
         self.norms: list[tuple[nn.Module, Norm]] = []
         self._generator = torch.Generator("cpu").manual_seed(0)
-        self._known: dict[int, Tensor] = {}
+        self._dtype = dtype
+        self._known: dict[int, tuple[Tensor, Tensor]] = {}  # each, and the same in its real dtype
         self._is_watching = False
         self.twin = copies.shallow_copy(module)
         for name, child in module.named_children():
@@ -120,7 +124,8 @@ class Probe(TorchFunctionMode):
         return self.know(values)
 
     def know(self, tensor: Tensor) -> Tensor:
-        self._known[id(tensor)] = tensor
+        with self._watching(False):
+            self._known[id(tensor)] = tensor, tensor.to(self._dtype)
         return tensor
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
@@ -140,16 +145,28 @@ class Probe(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = (func.__self__ if func.__name__ == "__get__" else func).__name__
+        if self._is_watching and name == "dtype" and id(args[0]) in self._known:
+            return self._as_real(args[0]).dtype
         if not self._is_watching or name in _SIZES:
             return func(*args, **kwargs)
         if func is functional.dropout and not kwargs["training"]:
             return args[0]
         require(name in _SMOOTH and not kwargs.get("inplace") and "out" not in kwargs)
         require(all(id(each) in self._known for each in tensors_in([*args, *kwargs.values()])))
-        result = func(*args, **kwargs)
-        for each in tensors_in([result]):
-            self.know(each)
+        real = func(*self._as_real(args), **{key: self._as_real(x) for key, x in kwargs.items()})
+        if name in _CASTS:
+            require(real.dtype in (self._dtype, torch.float32, torch.float64))
+            result = args[0] if real is self._as_real(args[0]) else args[0].clone()
+        else:
+            result = func(*args, **kwargs)
+        for pair in zip(tensors_in([result]), tensors_in([real]), strict=True):
+            self._known[id(pair[0])] = pair
         return result
+
+    def _as_real(self, x: Any) -> Any:
+        if type(x) in (list, tuple):
+            return type(x)(map(self._as_real, x))
+        return self._known[id(x)][1] if isinstance(x, Tensor) else x
 
     def _linear(self, module: Any) -> Callable[[Tensor], Tensor]:
         def forward(x: Tensor) -> Tensor:

@@ -20,6 +20,8 @@ SIBLINGS = (
     ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"),
     ("in_proj_qkvz", "in_proj_ba"),
 )
+# Marks a layer that `lay_out` placed. A user's weights may lie end to end too, but can move again.
+_LAID_OUT = "pagedkv_laid_out"
 
 
 class Projections:
@@ -51,8 +53,11 @@ def lay_out(model: nn.Module) -> None:
                 parameter.data = parameter.data.mT.contiguous().mT
     for parent, names in itertools.product(model.modules(), SIBLINGS):
         modules = [getattr(parent, name, None) for name in names]
-        for parameters in _parameters([x for x in modules if not isinstance(x, Fp8Module)]):
+        modules = [each for each in modules if not isinstance(each, Fp8Module)]
+        for parameters in _parameters(modules):
             end_to_end(parameters, parameters[0].device)
+            for each in modules:
+                setattr(each, _LAID_OUT, True)
 
 
 def end_to_end(parameters: Sequence[Any], device: torch.device) -> None:
@@ -79,7 +84,7 @@ def _join(modules: Sequence[Any]) -> Projection | None:
         names = ("values", "scales") if first.bias is None else ("values", "scales", "bias")
         groups = [[getattr(module, name) for module in modules] for name in names]
     else:
-        groups = _parameters(modules)
+        groups = _parameters(modules) if all(hasattr(x, _LAID_OUT) for x in modules) else []
     if not groups or not all(map(_lie_end_to_end, groups)):
         return None
     joined = [_as_one(group) for group in groups]

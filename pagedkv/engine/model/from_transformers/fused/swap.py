@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from pagedkv.engine.layers import Projection
 from pagedkv.engine.model.from_transformers.fused import pending
 from pagedkv.engine.model.from_transformers.fused.attention import prove_attention
 from pagedkv.engine.model.from_transformers.fused.experts import prove_experts
@@ -41,10 +42,15 @@ def swap_layers(
     for path, module in model.named_modules():
         if linear := as_linear(module):
             defer = may_defer and module in called and path.rpartition(".")[2] in _LAST_IN_A_BLOCK
-            forwards[module] = functools.partial(pending.linear, projection=linear, defer=defer)
+            forwards[module] = functools.partial(_linear, projection=linear, defer=defer)
     for module, forward in forwards.items():
         module.forward = forward
     return adding_one(norms.values())
+
+
+def _linear(input: Tensor, *, projection: Projection, defer: bool) -> Tensor:
+    """A model may pass `input` by the name that `nn.Linear` gives it."""
+    return pending.linear(input, projection, defer=defer)
 
 
 def _proven(prove: Callable[..., Any], calls: dict[nn.Module, list[Call]]) -> dict[nn.Module, Any]:
