@@ -14,9 +14,8 @@ from pagedkv.errors import InvalidArgumentError
 GPU_BLOCK_SIZE = 128
 CPU_BLOCK_SIZE = 16
 GPU_TOKEN_BUDGET = 4096
-# A wide model's products reach full speed with fewer tokens. Its prompts are then spread over more
-# steps, whose decodes get the weights for free.
-WIDE_MODEL_TOKEN_BUDGET = 1024
+# A full step of a wide model would stall its streams, and its products are near full speed sooner.
+WIDE_MODEL_TOKENS_BESIDE_STREAMS = 1024
 WIDE_MODEL_WIDTH = 4096  # of all query heads together
 # A step of any size past a few dozen tokens reads all experts, and each gets only a share of them.
 EXPERTS_TOKEN_BUDGET = 8192
@@ -36,6 +35,7 @@ class Limits:
     max_model_len: int
     max_num_seqs: int
     max_num_batched_tokens: int
+    max_tokens_beside_streams: int | None = None
 
     @classmethod
     def choose(cls, options: EngineOptions, device: torch.device, model: Model) -> "Limits":
@@ -50,11 +50,15 @@ class Limits:
         specs, max_model_len = read_layer_specs(model), options.max_model_len or model_len
         num_seqs = options.max_num_seqs or _num_seqs(device, specs)
         budget = options.max_num_batched_tokens or max(_token_budget(on_gpu, model), num_seqs)
+        beside_streams = None
+        if on_gpu and not options.max_num_batched_tokens and _is_wide_and_dense(model):
+            beside_streams = max(WIDE_MODEL_TOKENS_BESIDE_STREAMS, num_seqs)
         return cls(
             block_size=_block_size(options.block_size, on_gpu, specs, max_model_len),
             max_model_len=max_model_len,
             max_num_seqs=min(num_seqs, budget),  # each sequence of a step takes a token or more
             max_num_batched_tokens=budget,
+            max_tokens_beside_streams=beside_streams,
         )
 
     @property
@@ -94,7 +98,9 @@ def _num_seqs(device: torch.device, specs: Sequence[LayerSpec]) -> int:
 def _token_budget(on_gpu: bool, model: Model) -> int:
     if not on_gpu:
         return CPU_TOKEN_BUDGET
-    if getattr(model, "has_experts", False):
-        return EXPERTS_TOKEN_BUDGET
+    return EXPERTS_TOKEN_BUDGET if getattr(model, "has_experts", False) else GPU_TOKEN_BUDGET
+
+
+def _is_wide_and_dense(model: Model) -> bool:
     is_wide = model.num_heads * model.head_dim >= WIDE_MODEL_WIDTH
-    return WIDE_MODEL_TOKEN_BUDGET if is_wide else GPU_TOKEN_BUDGET
+    return is_wide and not getattr(model, "has_experts", False)

@@ -93,6 +93,7 @@ class LLMEngine(FromEngineArgs):
             max_num_seqs=limits.max_num_seqs,
             max_num_batched_tokens=limits.max_num_batched_tokens,
             max_model_len=limits.max_model_len,
+            max_tokens_beside_streams=limits.max_tokens_beside_streams,
             **self._keeper.scheduler_options,
         )
 

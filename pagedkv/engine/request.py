@@ -6,7 +6,7 @@ from typing import Any
 
 from pagedkv.engine.outputs import Pause, RequestState
 from pagedkv.engine.prompts import Prompt
-from pagedkv.engine.sampling.params import SamplingParams, first_scored
+from pagedkv.engine.sampling.params import RequestOutputKind, SamplingParams, first_scored
 from pagedkv.engine.structured import Constraint
 
 
@@ -42,4 +42,5 @@ class Request:
             "priority": self.priority,
             "salt": self.prompt.salt,
             "max_cached_tokens": None if scored is None else scored - 1,
+            "is_streamed": self.params.output_kind != RequestOutputKind.FINAL_ONLY,
         }

@@ -82,6 +82,7 @@ class Batcher:
             ):
                 limits[row] = min(epoch.num_reserved, epoch.num_to_compute)
                 builder.add_entry(row)
+        builder.end_decodes()
         for epoch in behind:
             priority = epoch.sequence.request.priority
             self._admit_while_room(builder, more_urgent_than=priority)

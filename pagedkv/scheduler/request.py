@@ -29,6 +29,7 @@ class Request:
     """
     forks: bool
     """Whether later samples fork the prompt. A recurrent state cannot give its last token back."""
+    is_streamed: bool
     id: Hashable = None
     unfinished: dict[int, Sequence] = field(default_factory=dict)
     """By sample."""

@@ -25,6 +25,7 @@ class Rows:
         self.num_scheduled = array("q", [0]) * size
         self.position_limits = array("q", [0]) * size
         """Below this position the row decodes, and has a slot to write to."""
+        self.are_streamed = bytearray(size)
         # For committing
         self.request_ids: list[Hashable] = [None] * size
         self.samples = array("q", [0]) * size
@@ -38,6 +39,7 @@ class Rows:
         self.epochs[row] = sequence.epoch = epoch
         self.num_scheduled[row] = epoch.num_committed
         self.position_limits[row] = self.output_limits[row] = 0
+        self.are_streamed[row] = sequence.request.is_streamed
         self.request_ids[row] = sequence.request.id
         self.samples[row] = sequence.sample
         self.stop_token_ids[row] = sequence.request.stop_token_ids

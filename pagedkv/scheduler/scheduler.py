@@ -57,10 +57,14 @@ class Scheduler:
         max_num_seqs: int,
         max_num_batched_tokens: int,
         max_model_len: int,
+        max_tokens_beside_streams: int | None = None,
         queue: Callable[[], WaitingQueue] = WaitingQueue,
         supplier: Supplier | None = None,
     ) -> None:
-        """`queue` makes what orders the waiting, and `supplier` brings blocks into the cache."""
+        """`queue` makes what orders the waiting, and `supplier` brings blocks into the cache.
+
+        `max_tokens_beside_streams` is a smaller budget for steps that decode a streamed request.
+        """
         if not isinstance(tables, BlockTableManager):
             raise InvalidArgumentError(f"tables must be a BlockTableManager, not {tables!r}")
         self.tables = tables
@@ -69,6 +73,15 @@ class Scheduler:
             "max_num_batched_tokens", max_num_batched_tokens, low=1
         )
         self.max_model_len = as_integer("max_model_len", max_model_len, low=2)
+        budget = self.max_num_batched_tokens
+        # With no more rows than tokens, every running sequence can decode in every step.
+        self._num_rows = min(self.max_num_seqs, budget)
+        self._max_beside_streams = as_integer(
+            "max_tokens_beside_streams",
+            budget if max_tokens_beside_streams is None else max_tokens_beside_streams,
+            low=self._num_rows,
+            high=budget,
+        )
         self._queue, self._supplier = queue, supplier
         self._requests: dict[Hashable, Request] = {}
         self._batcher = self._new_batcher()
@@ -98,6 +111,7 @@ class Scheduler:
         salt: Salt = None,
         reuse_prefix: bool = True,
         max_cached_tokens: int | None = None,
+        is_streamed: bool = True,
     ) -> None:
         """Queue a request.
 
@@ -113,6 +127,7 @@ class Scheduler:
             salt: Only requests with equal salt share cached blocks.
             reuse_prefix: If false, sample 0 computes every prompt token, as prompt logprobs need.
             max_cached_tokens: Sample 0 computes every prompt token after so many.
+            is_streamed: Whether someone waits for each token, and not only for the last.
         """
         check_hashable("request_id", request_id)
         if request_id in self._requests:
@@ -127,6 +142,7 @@ class Scheduler:
             salt=salt,
             reuse_prefix=reuse_prefix,
             max_cached_tokens=max_cached_tokens,
+            is_streamed=is_streamed,
         )
         request.id = request_id
         for sample in range(request.n):
@@ -141,7 +157,8 @@ class Scheduler:
 
     def schedule(self) -> Step | None:
         """The next step, or `None` if no request is left, or all wait for a step or for blocks."""
-        builder = StepBuilder(self._batcher.rows, self.max_num_batched_tokens)
+        budgets = self.max_num_batched_tokens, self._max_beside_streams
+        builder = StepBuilder(self._batcher.rows, *budgets)
         self._batcher.fill(builder)
         step = builder.finish(
             self.tables.block_size, self._batcher.num_shared_blocks, self._in_flight
@@ -231,10 +248,8 @@ class Scheduler:
         )
 
     def _new_batcher(self) -> Batcher:
-        # With no more rows than tokens, every running sequence can decode in every step.
         budget = self.max_num_batched_tokens
-        num_rows = min(self.max_num_seqs, budget)
-        return Batcher(self.tables, num_rows, budget, self._queue(), self._supplier)
+        return Batcher(self.tables, self._num_rows, budget, self._queue(), self._supplier)
 
     def _new_request(
         self,
@@ -248,6 +263,7 @@ class Scheduler:
         salt: Salt = None,
         reuse_prefix: bool = True,
         max_cached_tokens: int | None = None,
+        is_streamed: bool = True,
     ) -> Request:
         prompt = as_ids("token_ids", token_ids)
         if max_cached_tokens is not None:
@@ -267,6 +283,7 @@ class Scheduler:
             priority=as_integer("priority", priority, low=None),
             prefix=Prefix(prompt, self.tables.block_size, [root_key(salt)], max_hit),
             forks=n > 1 and not self.tables.has_state,
+            is_streamed=bool(is_streamed),
         )
 
     def _max_length(self, num_prompt_tokens: int, *, wants_output: bool) -> int:

@@ -7,11 +7,14 @@ from pagedkv.scheduler.request import Epoch
 from pagedkv.scheduler.rows import Rows
 from pagedkv.scheduler.step import Admission, GroupBlock, NewBlock, Snapshot, Step
 
+MANY_DECODES = 32
+"""So many gain from short steps even if nobody streams them: each step is a free token for all."""
+
 
 class StepBuilder:
     """Collects one step's decodes, then its chunks in order of rank."""
 
-    def __init__(self, rows: Rows, max_num_tokens: int) -> None:
+    def __init__(self, rows: Rows, max_num_tokens: int, max_beside_streams: int) -> None:
         self.admissions: list[Admission] = []
         self.new_blocks: list[NewBlock] = []
         self.group_blocks: list[GroupBlock] = []
@@ -19,6 +22,7 @@ class StepBuilder:
         self.saves: list[Snapshot] = []
         self.copies: list[tuple[int, int]] = []
         self._max_num_tokens = max_num_tokens
+        self._max_beside_streams = max_beside_streams
         self._rows = rows
         self._entries: list[int] = []  # their rows
         self._start_positions: list[int] = []
@@ -42,6 +46,12 @@ class StepBuilder:
         self._entries.append(row)
         self._start_positions.append(position)
         self._rows.num_scheduled[row] = position + num_tokens
+
+    def end_decodes(self) -> None:
+        """Choose the budget, now that it is known who would wait for a long step."""
+        rows, are_streamed = self._entries, self._rows.are_streamed
+        if len(rows) >= MANY_DECODES or any(map(are_streamed.__getitem__, rows)):
+            self._max_num_tokens = self._max_beside_streams
 
     def add_chunk(self, epoch: Epoch) -> None:
         """Let `epoch` catch up.

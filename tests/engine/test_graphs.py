@@ -7,7 +7,7 @@ import types
 import pytest
 import torch
 
-from pagedkv import LLM, LLMEngine, SamplingParams
+from pagedkv import LLM, RequestOutputKind, LLMEngine, SamplingParams
 from pagedkv.engine import pool
 from pagedkv.engine.graphs import Buckets
 from pagedkv.engine.limits import Limits
@@ -50,13 +50,26 @@ def test_every_step_has_a_shape_with_little_padding(num_seqs, budget):
             )
 
 
-@pytest.mark.parametrize(("num_heads", "budget"), [(16, 4096), (32, 1024)])
-def test_a_wide_model_gets_a_smaller_token_budget(num_heads, budget):
+@pytest.mark.parametrize(("num_heads", "budget"), [(16, None), (32, 1024)])
+def test_a_wide_model_gets_a_smaller_token_budget_beside_streams(num_heads, budget):
     sizes = {"num_layers": 1, "num_kv_heads": 8, "head_dim": 128, "max_model_len": 64}
     model = types.SimpleNamespace(num_heads=num_heads, **sizes)
-    for options, expected in [({}, budget), ({"max_num_batched_tokens": 8192}, 8192)]:
+    for options, expected in [({}, (4096, budget)), ({"max_num_batched_tokens": 99}, (99, None))]:
         limits = Limits.choose(EngineOptions(**options), torch.device("cuda"), model)
-        assert limits.max_num_batched_tokens == expected
+        assert (limits.max_num_batched_tokens, limits.max_tokens_beside_streams) == expected
+
+
+@pytest.mark.parametrize(("kind", "num_steps"), [("FINAL_ONLY", 1), ("DELTA", 4)])
+def test_a_prompt_takes_short_steps_only_beside_a_stream(kind, num_steps, monkeypatch):
+    limits = Limits(16, 256, 4, 128, max_tokens_beside_streams=26)
+    monkeypatch.setattr(Limits, "choose", lambda *_: limits)
+    engine = LLM("toy", device="cpu", num_blocks=32).llm_engine
+    params = SamplingParams(max_tokens=9, ignore_eos=True, output_kind=RequestOutputKind[kind])
+    engine.add_request("running", [1], params)
+    engine.step()
+    engine.add_request("long", [2] * 100, SamplingParams(max_tokens=1))
+    seen = ["long" in [output.request_id for output in engine.step()] for _ in range(5)]
+    assert seen.index(True) + 1 == num_steps
 
 
 def test_padding_changes_no_token():

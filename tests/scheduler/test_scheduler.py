@@ -36,6 +36,25 @@ class TestSteps:
         assert (step.query_starts, step.sample_indices) == ((0, 1, 4, 9), (0, 3))
         loop.drain()
 
+    @pytest.mark.parametrize(
+        ("num_decodes", "is_streamed", "num_tokens"),
+        [(0, True, 90), (1, True, 40), (31, False, 90), (32, False, 40)],
+    )
+    def test_the_budget_depends_on_who_decodes(self, num_decodes, is_streamed, num_tokens):
+        budgets = {"max_num_batched_tokens": 90, "max_tokens_beside_streams": 40}
+        loop = Loop(num_blocks=128, max_num_seqs=40, max_model_len=128, **budgets)
+        for index in range(num_decodes):
+            loop.add(index, [index], max_tokens=3, is_streamed=is_streamed)
+        loop.launch()
+        loop.add("long", text(100), max_tokens=1)
+        assert loop.launch().num_tokens == num_tokens
+        loop.drain()
+
+    @pytest.mark.parametrize("budget", [3, 17, 4.0])
+    def test_the_smaller_budget_holds_every_row(self, budget):
+        with pytest.raises(InvalidArgumentError, match="max_tokens_beside_streams"):
+            Loop(max_num_seqs=4, max_num_batched_tokens=16, max_tokens_beside_streams=budget)
+
     def test_a_step_reads_the_same_after_the_scheduler_has_moved_on(self):
         loop = Loop()
         loop.add("a", text(3), max_tokens=20)

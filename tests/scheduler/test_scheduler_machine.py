@@ -32,7 +32,8 @@ def random_loop(rng, groups=None):
         block_size=block_size,
         prefix_caching=rng.random() < 0.75,
         max_num_seqs=rng.choice([1, 2, 4, 6]),
-        max_num_batched_tokens=rng.choice([1, 3, 6, 16, 64]),
+        max_num_batched_tokens=(budget := rng.choice([1, 3, 6, 16, 64])),
+        max_tokens_beside_streams=7 if budget == 16 else None,
         max_model_len=rng.choice([14, 24]),
     )
 
@@ -49,6 +50,7 @@ def random_request(rng):
         "priority": rng.choice([0, 0, 0, -1, 1]),
         "salt": rng.choice([None, None, None, 7]),
         "reuse_prefix": rng.random() < 0.85,
+        "is_streamed": len(prompt) % 2 == 0,
     }
 
 
