@@ -36,6 +36,7 @@ _OPTIONS: dict[str, tuple[type, str]] = {
     "eviction_policy": (str, "module:Class that orders the eviction of cached blocks"),
     "attention_backend": (str, "one of those that `pagedkv info` lists"),
     "enforce_eager": (bool, "use no CUDA graphs"),
+    "use_tqdm_on_load": (bool, "show start-up's progress on a terminal (default: on)"),
     "generation_config": (str, "auto: use the checkpoint's sampling defaults"),
     "chat_template": (str, "a Jinja template or its file, if not the model's"),
     "allow_special_tokens_in_messages": (bool, "read control tokens in users' and tools' text"),

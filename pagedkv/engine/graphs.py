@@ -2,11 +2,12 @@
 
 import bisect
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
+from pagedkv.engine import progress
 from pagedkv.engine.inputs import Shape
 from pagedkv.engine.limits import Limits
 from pagedkv.scheduler import Step
@@ -46,7 +47,7 @@ class Graphs:
     All graphs share one pool of memory, so the results of a replay last only until the next.
     """
 
-    def __init__(self, forward: Forward, shapes: Iterable[Shape], *, warm_each: bool) -> None:
+    def __init__(self, forward: Forward, shapes: Sequence[Shape], *, warm_each: bool) -> None:
         """A plain call comes first for each shape, or else for the first shape of each kind.
 
         That call allocates whatever outlives it, which a capture must not do. It takes as long as
@@ -55,7 +56,7 @@ class Graphs:
         pool = torch.cuda.graph_pool_handle()
         self._graphs: dict[Shape, tuple[torch.cuda.CUDAGraph, tuple[Tensor, ...]]] = {}
         warm_kinds = set()
-        for shape in shapes:
+        for shape in progress.counted("Compiling kernels and capturing graphs", shapes):
             kind = shape.is_decode, shape.shares_prefixes
             if warm_each or kind not in warm_kinds:
                 forward(shape)

@@ -25,7 +25,7 @@ ENGINE: Harmless = {
     # Logs, metrics and names.
     **_each(
         """disable_log_stats disable_log_requests enable_log_requests aggregate_engine_logging
-        use_tqdm_on_load served_model_name jit_monitor_verbose kv_cache_metrics_sample
+        served_model_name jit_monitor_verbose kv_cache_metrics_sample
         cudagraph_metrics enable_mfu_metrics enable_logging_iteration_details max_log_len
         show_hidden_metrics_for_version""",
         ANY,

@@ -11,7 +11,7 @@ import torch
 from pagedkv.cache import BlockTableManager
 from pagedkv.cache.events import KVEvent
 from pagedkv.cache.pins import Pin
-from pagedkv.engine import keywords
+from pagedkv.engine import keywords, progress
 from pagedkv.engine.engine_args import FromEngineArgs
 from pagedkv.engine.intake import Intake, checked_request_id
 from pagedkv.engine.kv import CacheKeeper, Job
@@ -50,6 +50,10 @@ class LLMEngine(FromEngineArgs):
     @loading_modes()
     def __init__(self, model: Any, **options: Any) -> None:
         settings = EngineOptions.parse(options)
+        with progress.bars(settings.use_tqdm_on_load):
+            self._start(model, settings)
+
+    def _start(self, model: Any, settings: EngineOptions) -> None:
         others_bytes = allocated_bytes()
         loaded = load_model(
             model,

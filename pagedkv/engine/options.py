@@ -69,6 +69,7 @@ class EngineOptions:
     async_scheduling: bool | None = None
     max_logprobs: int = 20
     seed: int = 0
+    use_tqdm_on_load: bool = True
     generation_config: str | None = None
     chat_template: str | os.PathLike[str] | None = None
     allow_special_tokens_in_messages: bool = False

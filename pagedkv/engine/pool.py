@@ -7,6 +7,7 @@ import torch
 from pagedkv.cache import host_memory
 from pagedkv.cache.allocator import MAX_NUM_BLOCKS
 from pagedkv.cache.storage import CacheTooLargeError
+from pagedkv.engine import progress
 from pagedkv.engine.layout import Layout
 from pagedkv.engine.limits import Limits
 from pagedkv.engine.model import LoadedModel
@@ -111,8 +112,9 @@ def _step_bytes(runner: Runner, num_logprobs: int, device: torch.device) -> int:
     # Reserved memory only grows, so it shows the peak without resetting the host's statistics.
     torch.cuda.empty_cache()
     before = torch.cuda.memory_reserved(device)
-    runner.profile_run(num_logprobs)
-    runner.synchronize()
+    with progress.stage("Compiling kernels and measuring the largest step"):
+        runner.profile_run(num_logprobs)
+        runner.synchronize()
     peak = torch.cuda.memory_reserved(device)
     torch.cuda.empty_cache()
     return peak - before

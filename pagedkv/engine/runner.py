@@ -7,6 +7,7 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
+from pagedkv.engine import progress
 from pagedkv.engine.attend import PagedAttend
 from pagedkv.engine.blocks import Blocks, make_blocks
 from pagedkv.engine.graphs import Buckets, Graphs
@@ -122,7 +123,7 @@ class Runner:
                 shapes, is_ours = self._buckets.largest_first(), isinstance(self._model, Decoder)
                 self._graphs = Graphs(self._forward, shapes, warm_each=not is_ours)
             else:
-                for shape in self._buckets.largest_first():
+                for shape in progress.counted("Compiling kernels", self._buckets.largest_first()):
                     self._forward(shape)
 
     def launch(self, step: Step) -> LaunchedStep:

@@ -7,7 +7,7 @@ import types
 import pytest
 import torch
 
-from pagedkv import LLM, RequestOutputKind, LLMEngine, SamplingParams
+from pagedkv import LLM, LLMEngine, RequestOutputKind, SamplingParams
 from pagedkv.engine import pool
 from pagedkv.engine.graphs import Buckets
 from pagedkv.engine.limits import Limits

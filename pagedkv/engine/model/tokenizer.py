@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from pagedkv.engine import progress
 from pagedkv.engine.checks import is_template
 from pagedkv.engine.model import toy
 from pagedkv.engine.model.checkpoint import (
@@ -63,7 +64,7 @@ def read_tokenizer(checkpoint: Checkpoint) -> Any:
     if not isinstance(settings.get("model_max_length", 0), int | float):
         raise settings.wrong("model_max_length", "a number")
     contents = {name: _plain_content(checkpoint.folder / name) for name in names}
-    with tempfile.TemporaryDirectory() as copy:
+    with progress.stage("Loading the tokenizer"), tempfile.TemporaryDirectory() as copy:
         for name, content in contents.items():
             target = Path(copy, name)
             target.parent.mkdir(exist_ok=True)

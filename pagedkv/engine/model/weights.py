@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from pagedkv.engine import progress
 from pagedkv.engine.layers import FeedForward, Linear, Norm, Projection
 from pagedkv.engine.model.checkpoint import CONFIG, WeightFiles
 from pagedkv.engine.model.config import DecoderConfig
@@ -135,7 +136,7 @@ def read_weights(
         kv_scales = [read_kv_scales(stored, attention) for attention in attentions]
         storage = _storage(config, device, dtype, stored)
         weights = Layout(config, storage).weights
-        for name in storage.parts:
+        for name in progress.counted("Loading weights", storage.parts):
             storage.read(name, stored)
     pairs = zip(weights.layers, kv_scales, strict=True)
     return weights._replace(layers=[layer._replace(kv_scales=scales) for layer, scales in pairs])

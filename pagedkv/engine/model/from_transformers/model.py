@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from pagedkv.engine import progress
 from pagedkv.engine.model.check import check_model, state_tensors
 from pagedkv.engine.model.checkpoint import describe
 from pagedkv.engine.model.from_transformers import (
@@ -120,7 +121,7 @@ def adapt(
     """Wrap `original`, which stays as it is, and check the result against its own forward pass."""
     name = type(original).__name__
     try:
-        with torch.no_grad():
+        with progress.stage(f"Checking {name}"), torch.no_grad():
             model = TransformersModel(original, generation_config)
             model.origin = config_file or copies.copy_for_inference(original, "eager")
             model.storage = storage
