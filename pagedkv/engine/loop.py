@@ -188,7 +188,7 @@ class Loop:
             if not request.was_admitted:
                 request.was_admitted = True
                 request.state.num_cached_tokens = admission.num_cached_tokens
-                request.state.num_cached_below = self._keeper.credit(admission)
+                request.state.num_cached_below = self._keeper.credit(admission, request.params.n)
 
     def _needs_masks(self, step: Step) -> bool:
         constrained = self._constrained

@@ -118,8 +118,8 @@ class Tiers(Watcher):
                 self._loader.cut_short(visit.load)
 
     def credit(self, waiter: Hashable, num_cached: int) -> tuple[int, int]:
-        """Of the hit of one that the last step admitted: the tokens from the host and the store."""
-        visit = self._left.get(waiter)
+        """Of a hit that was just admitted: what `waiter` fetched from the host and the store."""
+        visit = self._left.get(waiter) or self._visits.get(waiter)
         if visit is None or visit.reach is None:
             return 0, 0
         in_pool, in_host, in_all = (min(length, num_cached) for length in visit.reach)

@@ -106,12 +106,13 @@ class CacheKeeper:
         if self._tiers is not None:
             self._tiers.wait(WAIT_SECONDS)
 
-    def credit(self, admission: Admission) -> tuple[int, int]:
+    def credit(self, admission: Admission, num_samples: int) -> tuple[int, int]:
         """Count the tokens of a request's first hit that came from the host and from the store."""
         if self._tiers is None:
             return 0, 0
-        waiter = admission.request_id, admission.sample
-        from_host, from_store = self._tiers.credit(waiter, admission.num_cached_tokens)
+        waiters = ((admission.request_id, sample) for sample in range(num_samples))
+        credits = (self._tiers.credit(each, admission.num_cached_tokens) for each in waiters)
+        from_host, from_store = max(credits, key=sum)  # any sample may be the one that fetched it
         self._num_host_cached += from_host
         self._num_store_cached += from_store
         return from_host, from_store

@@ -1,5 +1,6 @@
 """Blocks come back from host memory and from a store as they left."""
 
+import concurrent.futures
 import itertools
 import threading
 
@@ -249,3 +250,24 @@ llm.generate(text(201), SamplingParams(max_tokens=0), use_tqdm=False)
 def test_bad_options_are_refused(options, cause):
     with pytest.raises(InvalidArgumentError, match=cause):
         make(**options)
+
+
+def test_a_hit_is_credited_whichever_sample_fetched_it(tmp_path, monkeypatch):
+    first = start(Layered(*MODELS["hybrid"]), kv_store=tmp_path)
+    generate(first, text(21), NOTHING)
+    first.shutdown()
+    second = start(Layered(*MODELS["hybrid"]), kv_store=tmp_path)
+    tiers = second.llm_engine._keeper._tiers
+    collect = tiers._collect_answers
+
+    def answer_the_first_sample_last():
+        late = {key: tiers._questions.pop(key) for key in [*tiers._questions] if key[1] == 0}
+        collect()
+        tiers._questions |= late
+        if tiers._loader.loads:
+            concurrent.futures.wait(late.values())
+            collect()
+
+    monkeypatch.setattr(tiers, "_collect_answers", answer_the_first_sample_last)
+    [output] = generate(second, text(21), SamplingParams(n=2, max_tokens=1))
+    assert sources(output) == (0, 0, 20)
