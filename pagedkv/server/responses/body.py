@@ -32,7 +32,7 @@ class TextFormat(NamedSchema):
 
 
 class TextOptions(Fields):
-    format: TextFormat = TextFormat(type="text")
+    format: TextFormat = TextFormat(type="text", schema=None)
 
 
 class ResponseBody(Body, Conversation):

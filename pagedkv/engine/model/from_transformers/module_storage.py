@@ -153,7 +153,8 @@ class ModuleStorage(Fp8Storage):
         return kept
 
     def _replace_linears(self, model: nn.Module, paths: list[str]) -> set[str]:
-        weights, modules = [f"{path}.weight" for path in paths], [*map(model.get_submodule, paths)]
+        weights = [f"{path}.weight" for path in paths]
+        modules: list[Any] = [*map(model.get_submodule, paths)]
         matrix, biases = self._matrix(model, weights), [each.bias for each in modules]
         if biases[0] is not None:
             end_to_end(biases, self.device)

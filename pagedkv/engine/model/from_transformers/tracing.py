@@ -110,7 +110,7 @@ class _Tracer:
             self._writers[len(self.specs)] = call
         sizes = num_heads, num_kv_heads, head_dim, v_head_dim
         k_scale, v_scale = getattr(call.module, KV_SCALES, None) or (None, None)
-        options = reach | {"k_scale": k_scale, "v_scale": v_scale}
+        options: dict[str, Any] = reach | {"k_scale": k_scale, "v_scale": v_scale}
         self.specs.append(KVSpec(*sizes, latent=call.is_latent, shares=shares, **options))
         return call.v.new_zeros(NUM_TOKENS, num_heads, v_head_dim)
 

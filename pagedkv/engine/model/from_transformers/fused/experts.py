@@ -7,7 +7,7 @@ or copies an expert's weights for each token.
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -41,7 +41,8 @@ class FusedExperts(NamedTuple):
         slots = passes.engine_pass().slots
         if slots is not None and len(slots) != len(x):  # its rows are not the step's tokens
             slots = None
-        return run_experts(*pending.evaluate([x, choices, shares]), self.experts(), slots)
+        x, choices, shares = pending.evaluate([x, choices, shares])
+        return run_experts(x, choices, shares, self.experts(), slots)
 
 
 def prove_experts(module: Any, calls: list[Call]) -> FusedExperts:
@@ -101,7 +102,7 @@ def _gate(module: Any) -> Activation:
         if getattr(gate, "__qualname__", None) == "GptOssExperts._apply_gate":
             clamped = ClampedGate(float(module.alpha), float(module.limit))
             require_close(gate(gate_up * clamped.limit), clamped(gate_up * clamped.limit))
-            return clamped
+            return cast(Activation, clamped)
         probe.twin.forward = gate
         require_close(probe.run(gate_up), silu_multiply(gate_up))
         return None
