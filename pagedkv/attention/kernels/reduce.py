@@ -11,6 +11,11 @@ from pagedkv.attention.kernels.views import Partials, Results, View, locate
 from pagedkv.gpu.pdl import release_successor, wait_for_predecessor
 
 
+@triton.constexpr_function
+def _padded(count: int) -> int:
+    return 1 << (count - 1).bit_length()
+
+
 @triton.jit(
     do_not_specialize=[
         "batch_size",
@@ -53,10 +58,22 @@ def reduce_kernel(
         everyone = place, tl.num_programs(0) * tl.num_programs(1)
         clear_padding(results, (query_starts, batch_size, num_tokens), everyone, L, 4)
         is_split = merge.num_queries <= max_queries
+    results = with_loaded_sinks(results, L)
     wait_for_predecessor(PDL)
     if is_split:
         team = boundary_team(merge, tl.program_id(1), tl.num_programs(1))
         reduce_row(partials, merge, team, results, L, QUERIES, TILE)
+
+
+@triton.jit
+def with_loaded_sinks(results: Results, L: tl.constexpr) -> Results:
+    """For `reduce_row`, with all heads' sinks in place of their pointer. A wait hides the load."""
+    if results.sinks is not None:
+        heads = tl.arange(0, _padded(L.num_heads))
+        sinks = tl.load(results.sinks[0] + heads, mask=heads < L.num_heads, volatile=True)
+        return Results(results.out, results.lse, (sinks,))
+    else:  # noqa: RET505 (Triton would compile both returns)
+        return results
 
 
 @triton.jit
@@ -137,7 +154,8 @@ def _reduce_tiles(
         values = (partials.out + index * L.v_tile + dims, SLOT * L.v_tile, dims < L.v_tile)
         token, head = merge.first_token + pair // L.num_heads, pair % L.num_heads
         if results.sinks is not None:
-            sink = tl.load(results.sinks[0] + head)  # early, to hide its latency
+            sinks = results.sinks[0]
+            sink = tl.sum(tl.where(tl.arange(0, sinks.shape[0]) == head, sinks.to(tl.float32), 0.0))
         merged, merged_lse = _merge(values, (partials.lse + index, SLOT, 1), merge.num_parts, PARTS)
         if results.sinks is not None:
             share, merged_lse = add_sink(merged_lse, sink)
