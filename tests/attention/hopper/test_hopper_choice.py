@@ -149,8 +149,7 @@ def test_the_trial_runs_both_kernels_on_the_card(device, monkeypatch, kernel):
     assert hopper_choice.is_chosen(device)
 
     hopper_choice._verdicts.clear()
-    monkeypatch.setattr(
-        {"prefill": hopper_prefill, "MLA": hopper_mla}[kernel], "run", lambda *_, **__: broken()
-    )
+    launch = {"prefill": (hopper_prefill, "attend"), "MLA": (hopper_mla, "run")}[kernel]
+    monkeypatch.setattr(*launch, lambda *_, **__: broken())
     with pytest.warns(RuntimeWarning, match=f"the one for {kernel} fails"):
         assert not hopper_choice.is_chosen(device)
