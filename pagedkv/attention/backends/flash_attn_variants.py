@@ -81,11 +81,18 @@ class FlashAttention2(Variant):
         self, q: Tensor, keys: Keys, starts: Tensor, longest: int, **options: Any
     ) -> tuple[Tensor, Tensor]:
         self._require_large_pages(keys)
-        key_starts, tables = F.pad(keys.seq_lens.cumsum(0, dtype=torch.int32), (1, 0)), keys.tables
-        return self.library.flash_attn_varlen_func(
-            q, keys.k, keys.v, starts, key_starts, longest, tables.shape[1] * keys.k.shape[1],
-            block_table=tables, return_attn_probs=True, **options,
+        # It writes the log-sum-exp of a row without keys to the wrong place. So such a row attends
+        # to block 0, and its result is replaced.
+        is_empty, capacity = keys.seq_lens == 0, keys.tables.shape[1] * keys.k.shape[1]
+        seq_lens = torch.where(is_empty, starts.diff().clamp(max=capacity), keys.seq_lens)
+        key_starts = F.pad(seq_lens.cumsum(0, dtype=torch.int32), (1, 0))
+        out, lse = self.library.flash_attn_varlen_func(
+            q, keys.k, keys.v, starts, key_starts, longest, capacity, return_attn_probs=True,
+            block_table=keys.tables.masked_fill(is_empty[:, None], 0), **options,
         )[:2]  # fmt: skip
+        rows = torch.searchsorted(starts[1:], torch.arange(len(q), device=q.device), right=True)
+        is_blind = F.pad(is_empty, (0, 1))[rows]
+        return out.masked_fill_(is_blind[:, None, None], 0), lse.masked_fill_(is_blind, torch.inf)
 
     def _require_large_pages(self, keys: Keys) -> None:
         if keys.k.shape[1] % FA2_PAGE_SIZE:
