@@ -58,7 +58,10 @@ class OutputStream:
     async def rest(self, seconds: float) -> None:
         """Sleep, and spare the engine the outputs that would only be merged meanwhile."""
         self.pause.until = time.monotonic() + seconds
-        await asyncio.sleep(seconds)
+        try:
+            await asyncio.sleep(seconds)
+        finally:  # it may be cancelled
+            self.pause.until = 0.0
 
     def close(self) -> None:
         """End the stream, and abort its unfinished requests."""

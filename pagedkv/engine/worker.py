@@ -1,5 +1,6 @@
 """The thread that owns an `LLMEngine`, and steps it while there is work."""
 
+import contextlib
 import logging
 import queue
 import reprlib
@@ -168,6 +169,8 @@ class Worker:
         # Counting first lets a step through even if commands keep coming.
         num_left = self._commands.qsize()
         while num_left > 0 or not self._running or self._engine.is_sleeping():
+            if self._engine.is_sleeping():
+                self._send_withheld()
             if not self._run_command():
                 return False
             num_left = num_left - 1 if num_left else self._commands.qsize()
@@ -228,11 +231,20 @@ class Worker:
                         del self._running[ticket.request_id]
         wake([ticket.stream.put(output) for ticket, output in outputs])
 
+    def _send_withheld(self) -> None:
+        """Give resting readers the tokens that the next step would have, since none will come."""
+        for ticket, request in self._running.values():
+            state = request.state
+            if not state.finished and (output := state.take_output()) is not None:
+                wake([ticket.stream.put(output)])
+
     def _fail_all(self, error: EngineStoppedError) -> None:
         with self._lock:
             self._error = error
             owed, self._owed = self._owed, set()
             self._tickets.clear()
+        with contextlib.suppress(Exception):  # making an output may be what has failed
+            self._send_withheld()
         self._running.clear()
         wake([ticket.stream.fail(error) for ticket in owed])
         while not self._commands.empty():

@@ -382,17 +382,47 @@ def test_a_reader_at_rest_gets_no_output_made_for_it_until_it_wakes_or_the_end(m
         outputs = step()
         counts.extend(len(each.outputs[0].token_ids) for each in outputs)
         count = engine._engine.stats().num_generated_tokens
-        now[0] = math.inf if count == 4 else -1.0  # every pause is over only for the fifth step
+        now[0] = math.inf if count == 4 else -1.0  # it is at rest for all but the fifth step
         return outputs
 
     async def read():
         params = SamplingParams(max_tokens=9, ignore_eos=True, output_kind=RequestOutputKind.DELTA)
         with await engine.submit({"id": "a"}, params) as stream:
-            await stream.rest(0)
-            assert stream.pause.until > 0
             return sum([len(each.outputs[0].token_ids) async for each in stream])
 
     monkeypatch.setattr(engine._engine, "step", counting_step)
     assert asyncio.run(read()) == 9
     assert counts == [5, 4]
     engine.shutdown()
+
+
+@pytest.mark.parametrize("event", ["abort", "sleep", "shutdown", "failure", "cancel"])
+def test_a_rest_loses_no_token_and_holds_none_past_its_end(gated, event):
+    model, engine = gated
+
+    async def main():
+        model.gate.clear()
+        with await engine.submit({"id": "a"}, ENDLESS) as stream:
+            rest = asyncio.create_task(stream.rest(3600))
+            await asyncio.sleep(0)
+            model.gate.set()
+            await until(lambda: engine.stats().num_generated_tokens > 2)
+            if event == "abort":
+                await engine.abort("id")
+            elif event == "sleep":
+                await engine.sleep()
+            elif event == "shutdown":
+                engine.shutdown()
+            elif event == "failure":
+                model.error = KeyError("broken")
+            else:
+                rest.cancel()
+            [part] = (await asyncio.wait_for(anext(stream), 20)).outputs
+            assert part.finish_reason == ("abort" if event == "abort" else None)
+            if event != "cancel":
+                await until(lambda: len(part.token_ids) == engine.stats().num_generated_tokens)
+            if event in ("shutdown", "failure"):
+                with pytest.raises(EngineStoppedError):
+                    await anext(stream)
+
+    asyncio.run(main())
