@@ -12,12 +12,19 @@ from starlette.exceptions import HTTPException
 from pagedkv.errors import (
     ConstraintError,
     ContextLengthError,
+    EngineAsleepError,
     EngineStoppedError,
     InvalidArgumentError,
     QueueFullError,
 )
 
-EXPECTED_ERRORS = (HTTPException, InvalidArgumentError, QueueFullError, EngineStoppedError)
+EXPECTED_ERRORS = (
+    HTTPException,
+    InvalidArgumentError,
+    QueueFullError,
+    EngineAsleepError,
+    EngineStoppedError,
+)
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
@@ -97,6 +104,8 @@ def _as_refusal(error: Exception) -> Refusal:
         return Refusal(400, str(error), code="constraint_failed")
     if isinstance(error, QueueFullError):
         return Refusal(429, str(error), code="queue_full")
+    if isinstance(error, EngineAsleepError):
+        return Refusal(503, str(error), code="engine_asleep")
     if isinstance(error, EngineStoppedError):
         return Refusal(503, str(error), code="engine_stopped")
     return Refusal(500, "internal error; the server's log has the details")

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pagedkv.cache.pins import Pin
 from pagedkv.engine.async_engine import AsyncLLMEngine
 from pagedkv.engine.prompts import PromptType
-from pagedkv.errors import InvalidArgumentError, OutOfBlocksError, QueueFullError
+from pagedkv.errors import PagedKVError
 from pagedkv.server.errors import Refusal
 
 MAX_PINS = 1024  # those on one prefix take no more blocks, but the engine walks through them all
@@ -30,7 +30,7 @@ class PromptPins:
         """Count the tokens that are kept. A reply is ready, so a refusal only makes them fewer."""
         count = 0
         for prompt in prompts:
-            with contextlib.suppress(OutOfBlocksError, QueueFullError, InvalidArgumentError):
+            with contextlib.suppress(PagedKVError):
                 pin = await self._engine.pin(prompt, seconds)
                 self._pins = [each for each in self._pins if each.active]
                 if pin.num_tokens and len(self._pins) < MAX_PINS:

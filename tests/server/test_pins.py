@@ -1,5 +1,6 @@
 """A request can have its prompt kept for a time, and the metrics say where hits came from."""
 
+import asyncio
 import json
 import math
 
@@ -67,3 +68,19 @@ def test_the_operators_limit_holds(limit, words):
 def test_a_bad_limit_is_refused(limit):
     with pytest.raises(InvalidArgumentError, match="max_cache_ttl"):
         check_settings("toy", max_cache_ttl=limit)
+
+
+def test_an_engine_that_sleeps_costs_no_reply_and_refuses_new_work_by_name(monkeypatch):
+    with serve("toy", max_cache_ttl=600) as live:
+        pin = live.engine.pin
+
+        async def sleep_and_pin(*arguments):
+            await live.engine.sleep()
+            return await pin(*arguments)
+
+        monkeypatch.setattr(live.engine, "pin", sleep_and_pin)
+        assert usage(live, "a" * 40, cache_ttl=600)["pinned_tokens"] == 0
+        status, text = live.fetch("/v1/completions", {"prompt": "a"})
+        assert (status, json.loads(text)["error"]["code"]) == (503, "engine_asleep")
+        asyncio.run(live.engine.wake_up())
+        assert usage(live, "a") == {"cached_tokens": 0}
