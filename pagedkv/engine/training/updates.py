@@ -2,7 +2,7 @@
 
 import difflib
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -25,10 +25,12 @@ def check_update(model: Any, named_tensors: Any) -> list[Callable[[], object]]:
             "its tensors in place, and call reset_prefix_cache"
         )
     pairs, module = _checked_pairs(named_tensors), getattr(model, "module", None)
+    if hasattr(module, "base_model_prefix") and any(name not in weights for name, _ in pairs):
+        weights = _checkpoint_views(module) | weights
+    if not isinstance(named_tensors, Collection):
+        _check_not_reused(pairs, weights)
     if isinstance(model, Decoder):
         pairs = [each for pair in pairs for each in unstack_experts(*pair)]
-    elif hasattr(module, "base_model_prefix") and any(name not in weights for name, _ in pairs):
-        weights = _checkpoint_views(module) | weights
     given: dict[str, Tensor] = {}
     for name, value in pairs:
         _check_same(name, given.setdefault(name, value), name, value)
@@ -86,6 +88,20 @@ def _checked_pair(pair: Any) -> tuple[str, Tensor]:
             f"{name} must be a plain, dense tensor with its data: gather a sharded one first"
         )
     return name, value
+
+
+def _check_not_reused(pairs: list[tuple[str, Tensor]], weights: Mapping[str, Tensor]) -> None:
+    """A generator that receives each weight into one buffer has by now overwritten the earlier."""
+    firsts: dict[object, tuple[str, object]] = {}
+    for name, value in pairs:
+        target = weights[name].data_ptr() if name in weights else name  # tied ones share theirs
+        first, its_target = firsts.setdefault((value.device, value.data_ptr()), (name, target))
+        if its_target != target and value.numel():
+            raise InvalidArgumentError(
+                f"{first} and {name} come from an iterator in the same memory, but no weight is "
+                "written until all are read. Clone each tensor, or if they are meant to be equal, "
+                "pass a list"
+            )
 
 
 def _check_same(first: str, earlier: Tensor, name: str, value: Tensor) -> None:

@@ -58,7 +58,7 @@ def test_new_weights_match_transformers_and_retire_every_tier(kind, settings, ro
     right = new(torch.tensor([text(21)])).logits[0].log_softmax(-1)[range(20), text(21)[1:]]
     ours = [next(iter(entry.values())).logprob for entry in output.prompt_logprobs[1:]]
     assert ours == pytest.approx(right.tolist(), abs=1e-3)
-    llm.load_weights(random_model(kind, 2, **settings).state_dict())
+    llm.load_weights(iter(random_model(kind, 2, **settings).state_dict().items()))
     assert (llm.count_cached_tokens(text(21)), pin.active, addresses()) == (0, False, before)
 
     llm.load_weights(load_file(tmp_path / "model.safetensors"))
@@ -180,3 +180,11 @@ def test_an_async_engine_pauses_its_requests():
         asyncio.run(asyncio.wait_for(main(), 60))
     finally:
         engine.shutdown()
+
+
+def test_a_generator_that_fills_one_buffer_again_is_refused():
+    llm, buffer = make(), torch.empty(64)
+    values = {NORM: 2.0, "model.norm.weight": 3.0}
+    with pytest.raises(InvalidArgumentError, match=f"{NORM} and model.norm.weight .* same memory"):
+        llm.load_weights((name, buffer.fill_(value)) for name, value in values.items())
+    llm.load_weights([(name, buffer) for name in values])  # here nothing can have been overwritten
