@@ -173,7 +173,7 @@ class RequestState:
 
     def peek_output(self) -> RequestOutput | None:
         """The first half of `take_output`, which changes nothing."""
-        if not self._changed or (self._is_final_only and self._unfinished):
+        if not self._changed or (self._unfinished and (self._is_final_only or self._is_scoring())):
             return None
         if self._is_delta:
             outputs = [self._completions[index].snapshot() for index in sorted(self._changed)]
@@ -206,6 +206,11 @@ class RequestState:
         for part in output.outputs:
             self._completions[part.index].restore(part)
             self._changed.add(part.index)
+
+    def _is_scoring(self) -> bool:
+        """Sample 0 scores the prompt, and another may have its first token sooner."""
+        known = self._prompt_logprobs
+        return known is not None and len(known) < len(self.prompt_token_ids)
 
     def _name_tokens(self, entry: dict[int, Logprob], *, is_at_start: bool = False) -> None:
         if self._vocabulary is not None:

@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from pagedkv import LLM, SamplingParams
+from pagedkv import LLM, RequestOutputKind, SamplingParams
 from pagedkv.engine.model import load_model
+from pagedkv.engine.outputs import Logprob, RequestState
 from pagedkv.errors import ContextLengthError, InvalidArgumentError
 from tests.engine.layered import Layered, text
 from tests.engine.model.dense import dense_logits
@@ -102,3 +103,17 @@ def test_a_start_that_means_nothing_is_refused(llm):
         options = {"prompt_logprobs": 0, "prompt_logprobs_start": 6} | options
         with pytest.raises(InvalidArgumentError, match="prompt_logprobs_start"):
             generate(llm, "hello", SamplingParams(**options))
+
+
+@pytest.mark.parametrize("kind", [RequestOutputKind.DELTA, RequestOutputKind.CUMULATIVE])
+def test_the_first_output_has_all_scores_even_if_another_sample_comes_first(kind):
+    """As when sample 0, which scores the prompt, is preempted or waits for a tier."""
+    params = SamplingParams(n=2, prompt_logprobs=0, output_kind=kind)
+    state = RequestState("id", None, [5, 6], params, None)
+    state.append(1, 7)
+    assert state.take_output() is None
+    state.add_prompt_logprobs(1, [scores := {6: Logprob(-1.0)}])
+    state.append(0, 8)
+    output = state.take_output()
+    assert output.prompt_logprobs == [None, scores]
+    assert [each.token_ids for each in output.outputs] == [[8], [7]]
