@@ -136,11 +136,22 @@ def test_there_is_no_thinking_once_the_prompt_has_ended_it(answer):
         assert loop.takes(wanted, "<think>Hm</think>a") == (variables is None)
 
 
-def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced():
-    loop, unique = loop_of("hermes"), tool("f", a={"type": "array", "uniqueItems": True})
-    lax = [unique | {"strict": False}]
+@pytest.mark.parametrize(
+    ("schema", "value", "cause"),
+    [
+        ({"type": "array", "uniqueItems": True}, "[1]", "uniqueItems"),
+        # As pydantic describes a Decimal.
+        ({"type": "string", "pattern": r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"}, '"1.5"', "look-around"),
+        ({"type": "string", "pattern": r"(a)\1"}, '"aa"', "backreferences"),
+        ({"type": "string", "pattern": r"\ba"}, '"a"', "lookarounds"),
+    ],
+)
+def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(schema, value, cause):
+    loop, strict = loop_of("hermes"), tool("f", a=schema, pattern={"pattern": "^b$"})
+    lax = [strict | {"strict": False}]
     assert reply_format("hermes", lax).structured_outputs() is None
     wanted = reply_format("hermes", lax, tool_choice="required").structured_outputs()
-    assert loop.takes(wanted, hermes("f", '{"a": [1]}'))
-    with pytest.raises(GrammarError, match="uniqueItems"):
-        loop.takes(reply_format("hermes", [unique]).structured_outputs(), "")
+    assert loop.takes(wanted, hermes("f", f'{{"a": {value}, "pattern": "b"}}'))
+    assert not loop.takes(wanted, hermes("f", f'{{"a": {value}, "pattern": "c"}}'))
+    with pytest.raises(GrammarError, match=cause):
+        loop.takes(reply_format("hermes", [strict]).structured_outputs(), "")
