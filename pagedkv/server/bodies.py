@@ -117,6 +117,7 @@ class Sampling(Fields):
     ignore_eos: bool | None = None
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
+    prompt_logprobs_start: int | None = None
 
 
 class Addressed(Fields):

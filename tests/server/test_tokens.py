@@ -75,6 +75,22 @@ def test_prompt_logprobs_are_those_of_llm(live):
         assert holder["prompt_logprobs"] == [None, *expected]
 
 
+@pytest.mark.parametrize("fields", [{"prompt_logprobs": 0}, {"echo": True, "logprobs": 0}])
+def test_scoring_from_a_position_reuses_the_context(live, fields):
+    def score(**more):
+        reply = post(live, "/v1/completions", prompt="c" * 40, max_tokens=0, **fields, **more)
+        [choice], hit = reply["choices"], reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+        if "echo" in fields:
+            return choice["logprobs"]["token_logprobs"], hit
+        return [each and each["99"]["logprob"] for each in choice["prompt_logprobs"]], hit
+
+    whole, _ = score()
+    assert score(prompt_logprobs_start=35) == (
+        pytest.approx([None] * 35 + whole[35:], abs=1e-4),
+        32,
+    )
+
+
 SCORED = {"prompt": "a", "prompt_logprobs": 1}
 
 
@@ -88,6 +104,9 @@ SCORED = {"prompt": "a", "prompt_logprobs": 1}
         ("/tokenize", {"messages": QUESTION, "add_special_tokens": True}, "add_special_tokens"),
         ("/tokenize", {"messages": [7]}, "messages"),
         *[("/detokenize", {"tokens": each}, "tokens") for each in ("a", [-1], [257], [True], None)],
+        ("/v1/completions", SCORED | {"prompt_logprobs_start": 2}, "prompt_logprobs_start"),
+        ("/v1/completions", {"prompt": "a", "prompt_logprobs_start": 1}, "prompt_logprobs_start"),
+        ("/v1/responses", {"input": "a", "prompt_logprobs_start": 1}, "prompt_logprobs_start"),
         ("/v1/completions", SCORED | {"stream": True}, "prompt_logprobs"),
         ("/v1/completions", SCORED | {"prompt_logprobs": 21}, "prompt_logprobs"),
         ("/v1/completions", SCORED | {"echo": True, "logprobs": 2}, "prompt_logprobs"),

@@ -12,7 +12,14 @@ from pagedkv.errors import InvalidArgumentError
 from pagedkv.server.bodies import Body, Conversation, Fields, NamedSchema, ResponseFormat
 from pagedkv.server.errors import Refusal
 
-_ONLY_IN_CHAT = {"max_tokens", "n", "prompt_logprobs", "response_format", "return_token_ids"}
+_ONLY_IN_CHAT = {
+    "max_tokens",
+    "n",
+    "prompt_logprobs",
+    "prompt_logprobs_start",
+    "response_format",
+    "return_token_ids",
+}
 _OUTPUT_DETAILS = {"logprobs", "parsed"}  # of an earlier output's text, which clients send back
 
 
