@@ -12,7 +12,7 @@ from pagedkv.engine.chat.grammar import ReplyGrammar
 from pagedkv.engine.chat.messages import Message
 from pagedkv.engine.chat.pieces import Piece, Writer, fields_of
 from pagedkv.engine.chat.source import Source, Waiting
-from pagedkv.engine.chat.tools import read_choice, read_tools
+from pagedkv.engine.chat.tools import names_one, read_choice, read_tools
 from pagedkv.engine.sampling import SamplingParams
 from pagedkv.engine.structured import StructuredOutputsParams
 from pagedkv.errors import InvalidArgumentError
@@ -57,7 +57,8 @@ class ReplyFormat:
         allowed, self.must_call = read_choice(options.tool_choice, offered)
         self.dialect = dialect
         self.tools = {tool.name: tool for tool in allowed}
-        self.max_calls = math.inf if options.parallel_tool_calls else 1
+        may_be_many = options.parallel_tool_calls and not names_one(options.tool_choice)
+        self.max_calls = math.inf if may_be_many else 1
         self.is_parsed = bool(offered or options.answer or options.reasoning_parser)
         self.tags = _TAGS.get(options.reasoning_parser or "", dialect.thinking_tags)
         self.call_format: str | None = None  # a key of CALL_FORMATS

@@ -53,9 +53,9 @@ def read_choice(choice: Any, tools: list[Tool]) -> tuple[list[Tool], bool]:
         if not tools:
             raise InvalidArgumentError("tool_choice: a call is required, but there are no tools")
         return tools, True
-    kind = choice.get("type") if isinstance(choice, Mapping) else None
-    if kind == "function":
+    if names_one(choice):
         return [_named(choice, tools)], True
+    kind = choice.get("type") if isinstance(choice, Mapping) else None
     allowed = choice.get("allowed_tools", choice) if kind == "allowed_tools" else None
     if isinstance(allowed, Mapping) and isinstance(allowed.get("tools"), list):
         named = {tool.name: tool for tool in (_named(each, tools) for each in allowed["tools"])}
@@ -65,6 +65,11 @@ def read_choice(choice: Any, tools: list[Tool]) -> tuple[list[Tool], bool]:
         "tool_choice must be 'none', 'auto', 'required', a function or allowed_tools, "
         f"got {reprlib.repr(choice)}"
     )
+
+
+def names_one(choice: Any) -> bool:
+    """Such a choice asks for exactly one call."""
+    return isinstance(choice, Mapping) and choice.get("type") == "function"
 
 
 def _named(choice: Any, tools: list[Tool]) -> Tool:

@@ -68,6 +68,15 @@ def test_a_required_call_always_parses_and_suits_its_tool(dialect):
         assert names <= called <= names | {"get.all"}
 
 
+def test_a_named_function_is_called_exactly_once():
+    loop, named = loop_of("hermes"), {"type": "function", "name": "now"}
+    allowed = {"type": "allowed_tools", "mode": "required", "tools": [named]}
+    for choice in named, allowed:
+        wanted = reply_format("hermes", tool_choice=choice).structured_outputs()
+        assert loop.takes(wanted, hermes(*NOW))
+        assert loop.takes(wanted, f"{hermes(*NOW)}\n{hermes(*NOW)}") == (choice is allowed)
+
+
 def mistral(name, arguments):
     return f"[TOOL_CALLS]{name}[ARGS]{arguments}"
 
