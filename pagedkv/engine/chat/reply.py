@@ -39,6 +39,8 @@ class ReplyOptions:
     def __post_init__(self) -> None:
         if self.answer is not None and self.answer.frame is not None:
             raise InvalidArgumentError("structured_outputs: a parsed reply has a frame of its own")
+        if not isinstance(self.parallel_tool_calls, bool):
+            raise InvalidArgumentError("parallel_tool_calls must be True or False")
         for name, value, known in [
             ("tool_call_parser", self.tool_call_parser, TOOL_CALL_PARSERS),
             ("reasoning_parser", self.reasoning_parser, (*REASONING_PARSERS, None)),
@@ -117,6 +119,8 @@ class ReplyFormat:
         """Those under which the format's markers reach the text, and its grammar holds."""
         if not self.is_parsed:
             return params
+        if not params.detokenize:
+            raise InvalidArgumentError("detokenize must be True for a reply that is parsed")
         params, dialect = params.clone(), self.dialect
         markers = CALL_FORMATS[self.call_format].markers if self.call_format else ()
         if self._uses_transformers or dialect.special_tokens & {*markers, *(self.tags or ())}:

@@ -303,6 +303,13 @@ def test_chat_gives_the_parsed_message():
     llm.shutdown()
 
 
+def test_a_parsed_chat_refuses_what_it_would_get_wrong(llm):
+    with pytest.raises(InvalidArgumentError, match="detokenize"):  # its calls would be lost
+        llm.chat(QUESTION, SamplingParams(detokenize=False), parse=True)
+    with pytest.raises(InvalidArgumentError, match="parallel_tool_calls"):
+        llm.chat(QUESTION, parallel_tool_calls="false")
+
+
 @pytest.mark.slow
 def test_the_programs_in_the_docs_run():
     for program in programs("structured-output.md") + programs("tools.md"):
