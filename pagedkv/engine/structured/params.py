@@ -89,7 +89,11 @@ def json_text(value: Any) -> str:
 
 def _checked_schema(schema: Any) -> dict[str, Any]:
     if isinstance(schema, type) and hasattr(schema, "model_json_schema"):
-        return schema.model_json_schema()
+        try:
+            return schema.model_json_schema()
+        except Exception as error:  # a class's own hooks may raise anything
+            message = f"structured_outputs: {schema.__name__} has no JSON schema: {error}"
+            raise GrammarError(message) from error
     if not isinstance(schema, Mapping):
         raise GrammarError(f"structured_outputs: json must be a schema, not {kind_of(schema)}")
     return dict(schema)

@@ -5,6 +5,7 @@ import json
 import random
 import re
 import threading
+from collections.abc import Callable
 
 import numpy as np
 import pytest
@@ -220,6 +221,12 @@ def chain(length):
 def test_a_bad_grammar_is_refused_with_the_cause(loop, fields, cause):
     with pytest.raises(GrammarError, match=cause):
         loop.constraints.make(1, structured_outputs=Wanted(**fields))
+
+
+def test_a_class_that_has_no_schema_is_refused_with_the_cause():
+    pydantic = pytest.importorskip("pydantic")
+    with pytest.raises(GrammarError, match=r"Job has no JSON schema.*Callable"):
+        Wanted(json=pydantic.create_model("Job", run=(Callable, ...)))
 
 
 def test_deep_nesting_within_reason_compiles(loop):

@@ -149,7 +149,7 @@ def test_there_is_no_thinking_once_the_prompt_has_ended_it(answer):
     ("schema", "value", "cause"),
     [
         ({"type": "array", "uniqueItems": True}, "[1]", "uniqueItems"),
-        # As pydantic describes a Decimal.
+        # As some releases of pydantic describe a Decimal.
         ({"type": "string", "pattern": r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"}, '"1.5"', "look-around"),
         ({"type": "string", "pattern": r"(a)\1"}, '"aa"', "backreferences"),
         ({"type": "string", "pattern": r"\ba"}, '"a"', "lookarounds"),
