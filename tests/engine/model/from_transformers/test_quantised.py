@@ -218,6 +218,9 @@ def test_mxfp4(tmp_path):
     edit_weights(tmp_path, changes)
     edit_config(tmp_path, quantization_config={"quant_method": "mxfp4"})
     assert compare(LLM(tmp_path, device="cpu", num_blocks=256, **ENGINE), model).error < TOLERANCE
+    rounded = named_weights(load(tmp_path, quantization="fp8").model)
+    for name, weight in model.named_parameters():
+        assert weight.ndim < 3 or 0 < error(rounded[name], weight) < 2**-4
 
     name, good = f"{LAYER}.mlp.experts.down_proj", load_file(tmp_path / "model.safetensors")
     good = {key: each.clone() for key, each in good.items()}
