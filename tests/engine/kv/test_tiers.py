@@ -3,6 +3,7 @@
 import concurrent.futures
 import itertools
 import threading
+import time
 
 import pytest
 import torch
@@ -271,3 +272,22 @@ def test_a_hit_is_credited_whichever_sample_fetched_it(tmp_path, monkeypatch):
     monkeypatch.setattr(tiers, "_collect_answers", answer_the_first_sample_last)
     [output] = generate(second, text(21), SamplingParams(n=2, max_tokens=1))
     assert sources(output) == (0, 0, 20)
+
+
+def test_no_thread_of_the_store_outlives_the_engine():
+    class SlowToLetGo(DictStore):
+        def put(self, key, value):
+            self[key] = value
+            local.last = Lingering()  # freed when the thread ends
+
+    class Lingering:
+        def __del__(self):
+            time.sleep(0.05)
+
+    local, before = threading.local(), set(threading.enumerate())
+    llm = make(kv_store=SlowToLetGo())
+    generate(llm, text(9), NOTHING)
+    threads = set(threading.enumerate()) - before
+    llm.shutdown()
+    assert threads
+    assert not any(each.is_alive() for each in threads if each.name == "pagedkv-store")
