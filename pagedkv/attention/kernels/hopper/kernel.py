@@ -59,6 +59,11 @@ def hopper_prefill(
     values = open_tiles(v.dtype, _STAGES, CONFIG.keys, CONFIG.v_head_dim, READERS=2)
     fence_async_shared()  # TMA must see the barriers as they were set up
 
+    # Never taken. ptxas would otherwise work a descriptor's address out anew for every copy, and
+    # run out of uniform registers, which makes the loaders' loops a third longer.
+    if CONFIG.piece < CONFIG.keys:  # noqa: SIM102 (the first is decided when compiling)
+        if overlaps < 0:
+            k, v = v, k
     tables = Tables(block_tables, table_stride)
     q_in, k_in, v_in = Stream(q, queries), Stream(k, keys), Stream(v, values)
     inputs = Inputs(works, queries, keys, values)
