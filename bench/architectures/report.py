@@ -17,7 +17,7 @@ Every causal architecture in transformers {version}, through
 
 Each is built at a tiny size with random weights, and run on a CPU as an object and as a checkpoint:
 in chunks, preempted, and on cache hits. It counts as running if its float32 logprobs are within
-{tolerance:g} of its own forward pass. The largest difference is {error:.0e}. None has run on a GPU.
+{tolerance:g} of its own forward pass. The largest difference is {error:.0e}.
 
 A real checkpoint may switch on a feature that its tiny model lacks, and be refused for that.
 """
