@@ -109,9 +109,25 @@ def _qwen3(layers: int, width: int, heads: int, mlp: int, **others: Any) -> dict
     return _QWEN3 | sizes | others
 
 
+_QWEN3_8B = _qwen3(36, 4096, 32, 12_288, tie_word_embeddings=False)
 CONFIGS = {
     "Qwen3-0.6B": _qwen3(28, 1024, 16, 3072, tie_word_embeddings=True),
-    "Qwen3-8B": _qwen3(36, 4096, 32, 12_288, tie_word_embeddings=False),
+    "Qwen3-8B": _QWEN3_8B,
+    "Qwen3-8B-fp8": _QWEN3_8B,
+    "Qwen3-30B-A3B": _qwen3(
+        48,
+        2048,
+        32,
+        6144,
+        architectures=["Qwen3MoeForCausalLM"],
+        model_type="qwen3_moe",
+        tie_word_embeddings=False,
+        num_key_value_heads=4,
+        num_experts=128,
+        num_experts_per_tok=8,
+        moe_intermediate_size=768,
+        norm_topk_prob=True,
+    ),
     "Qwen3.5-9B": _QWEN3_5,
     "DeepSeek-V2-Lite": _DEEPSEEK_V2,
     # For trying the benchmark itself.
@@ -128,13 +144,28 @@ CONFIGS = {
 }
 
 
-# What vLLM needs to run text alone, and without FlashInfer, which compiles this kernel on the spot.
-PEER_OPTIONS = {"Qwen3.5-9B": {"language_model_only": True, "gdn_prefill_backend": "triton"}}
+def options(name: str) -> dict[str, Any]:
+    """Those that belong to the model, in both engines."""
+    return {"quantization": "fp8"} if name.endswith("-fp8") else {}
+
+
+def peer_options(name: str) -> dict[str, Any]:
+    if has_decoder(name):
+        loader = "bench.engine.peer_loader.InWorker"
+        return options(name) | {"load_format": "drawn", "worker_extension_cls": loader}
+    # To run text alone, and without FlashInfer, which compiles this kernel on the spot.
+    hybrid = {"language_model_only": True, "gdn_prefill_backend": "triton"}
+    return hybrid if name == "Qwen3.5-9B" else {}
+
+
+def has_floor(name: str) -> bool:
+    """Whether it is dense and in bf16, as `workloads.floor_seconds` assumes."""
+    return CONFIGS[name]["model_type"] == "qwen3" and not options(name)
 
 
 def has_decoder(name: str) -> bool:
     """Whether pagedkv runs it in its own decoder, and not in transformers' code."""
-    return CONFIGS[name]["model_type"] == "qwen3"
+    return CONFIGS[name]["model_type"] in ("qwen3", "qwen3_moe")
 
 
 def write_folder(name: str, folder: Path) -> None:

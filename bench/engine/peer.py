@@ -12,7 +12,7 @@ VERSION = vllm.__version__
 
 
 def start(folder: Path, options: dict[str, Any]) -> Any:
-    return vllm.LLM(str(folder), load_format="dummy", **LIMITS | options)
+    return vllm.LLM(str(folder), **{"load_format": "dummy"} | LIMITS | options)
 
 
 def params(length: int) -> Any:

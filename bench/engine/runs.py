@@ -20,14 +20,14 @@ def run_pagedkv(name: str, folder: Path, args: argparse.Namespace, born: float) 
     """`born` is when the process was started."""
     from bench.engine import ours
 
-    llm = ours.start(folder, args.options)
+    llm = ours.start(folder, models.options(name) | args.options)
     llm.generate("hello", ours.params(1), use_tqdm=False)
     results: Json = {"first_token_s": time.time() - born}
     machine = _describe_machine()  # before the cases heat the card, which would lower its ceilings
     ours.offline(llm, workloads.warm_up().scaled(args.scale))
     for case, workload in _offline_cases(args).items():
         results[case] = ours.offline(llm, workload)
-        if machine and models.has_decoder(name):
+        if machine and models.has_floor(name):
             floor = workloads.floor_seconds(workload, models.CONFIGS[name], machine)
             results[case]["share_of_floor"] = floor / results[case]["seconds"]
     if "online" in args.cases and name in ONLINE_RATES:
@@ -57,7 +57,7 @@ def run_route(name: str, folder: Path, args: argparse.Namespace, born: float) ->
 def run_vllm(name: str, folder: Path, args: argparse.Namespace, born: float) -> Json:
     from bench.engine import peer
 
-    llm = peer.start(folder, models.PEER_OPTIONS.get(name, {}) | args.peer_options)
+    llm = peer.start(folder, models.peer_options(name) | args.peer_options)
     llm.generate("hello", peer.params(1), use_tqdm=False)
     results: Json = {"version": peer.VERSION, "first_token_s": time.time() - born}
     peer.offline(llm, workloads.warm_up().scaled(args.scale))

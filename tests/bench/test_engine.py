@@ -5,10 +5,12 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 
-from bench.engine import join, models, report, runs, workloads
+from bench.engine import drawn, join, models, ours, report, runs, workloads
 from pagedkv.engine.model.checkpoint import Checkpoint
 from pagedkv.engine.model.from_transformers import Pretrained
+from pagedkv.engine.model_tensors import named_weights
 
 PAGE = Path(__file__).parents[2] / "docs" / "benchmarks.md"
 
@@ -26,11 +28,11 @@ def test_every_case_runs_and_fills_the_page(tmp_path, monkeypatch):
     monkeypatch.setattr(runs, "_describe_machine", lambda: None)
     models.write_folder("tiny", tmp_path)
     args = argparse.Namespace(cases=runs.CASES, scale=0.01, options={"device": "cpu"})
-    ours = {"engine": "pagedkv", "model": "tiny", **runs.run_pagedkv("tiny", tmp_path, args, 0.0)}
-    assert ours["batch"]["num_cached_tokens"] == 0
-    long_prompt = ours["32k-prompt"]
+    own = {"engine": "pagedkv", "model": "tiny", **runs.run_pagedkv("tiny", tmp_path, args, 0.0)}
+    assert own["batch"]["num_cached_tokens"] == 0
+    long_prompt = own["32k-prompt"]
     assert long_prompt["tokens_per_s"] * long_prompt["seconds"] == pytest.approx(320)
-    twice = {"tokens_per_s": 2 * ours["batch"]["tokens_per_s"]}
+    twice = {"tokens_per_s": 2 * own["batch"]["tokens_per_s"]}
     peer = {
         "engine": "vllm",
         "model": "tiny",
@@ -38,7 +40,7 @@ def test_every_case_runs_and_fills_the_page(tmp_path, monkeypatch):
         "first_token_s": 9,
         "batch": twice,
     }
-    record = {**vars(args), "peer_options": {}, "runs": [ours, peer]}
+    record = {**vars(args), "peer_options": {}, "runs": [own, peer]}
     page = report.fill(PAGE.read_text(encoding="utf-8"), record)
     assert report.MISSING not in page
     for words in (f"0.50{report.TIMES}", "not run", "vLLM is 0.26", "Not the defaults: options"):
@@ -74,7 +76,18 @@ def test_separate_commands_join():
         join.join([record("pagedkv", 1, scale=0.5), peer])
 
 
-@pytest.mark.parametrize(("name", "billions"), [("Qwen3.5-9B", 9.4), ("DeepSeek-V2-Lite", 15.7)])
+def test_the_peer_gets_the_weights_that_pagedkv_draws(tmp_path):
+    sizes = {"num_hidden_layers": 2, "hidden_size": 32, "vocab_size": 64, "num_experts": 8}
+    (tmp_path / "config.json").write_text(json.dumps(models.CONFIGS["Qwen3-30B-A3B"] | sizes))
+    llm = ours.start(tmp_path, {"device": "cpu", "dtype": "bfloat16", "num_blocks": 4})
+    expected = named_weights(llm.llm_engine._runner._model)
+    found = dict(drawn.weights(tmp_path, torch.device("cpu")))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "billions"), [("Qwen3.5-9B", 9.4), ("DeepSeek-V2-Lite", 15.7), ("Qwen3-30B-A3B", 30.5)]
+)
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_the_models_have_their_real_sizes(name, billions, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(models.CONFIGS[name]))
