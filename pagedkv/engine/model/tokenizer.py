@@ -1,10 +1,13 @@
 """Load tokenizers. This is the only reason to import transformers, which takes seconds."""
 
+import contextlib
+import gc
 import inspect
 import json
 import os
 import re
 import tempfile
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -58,13 +61,30 @@ def read_tokenizer(checkpoint: Checkpoint) -> Any:
     vocabulary = checkpoint.vocabulary_files()
     if not vocabulary:
         return None
+    with progress.stage("Loading the tokenizer"), _without_collections():
+        return _read(checkpoint, vocabulary)
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """A vocabulary is very many new objects, among which the collector would spend a second."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _read(checkpoint: Checkpoint, vocabulary: Sequence[str]) -> Any:
     names = [*vocabulary, *filter(checkpoint.has, (*TOKENIZER_SETTINGS, CHAT_TEMPLATE, CONFIG))]
     names += checkpoint.named_templates()
     settings = checkpoint.optional_settings(TOKENIZER_CONFIG)
     if not isinstance(settings.get("model_max_length", 0), int | float):
         raise settings.wrong("model_max_length", "a number")
     contents = {name: _plain_content(checkpoint.folder / name) for name in names}
-    with progress.stage("Loading the tokenizer"), tempfile.TemporaryDirectory() as copy:
+    with tempfile.TemporaryDirectory() as copy:
         for name, content in contents.items():
             target = Path(copy, name)
             target.parent.mkdir(exist_ok=True)

@@ -1,6 +1,7 @@
 """Tokenizer files as people save, copy and edit them."""
 
 import base64
+import gc
 import json
 
 import pytest
@@ -266,3 +267,18 @@ def test_tekken_json_alone(mistral):
     tokenizer = load(mistral).tokenizer
     assert tokenizer.encode("hi !") == [1, 4 + 256, 4 + ord(" "), 4 + ord("!")]
     assert tokenizer.chat_template == TEMPLATE
+
+
+@pytest.mark.parametrize("is_enabled", [True, False])
+def test_the_collector_rests_while_it_loads_and_is_left_as_it_was(folder, is_enabled, monkeypatch):
+    def fail(*_):
+        raise ValueError(f"collecting: {gc.isenabled()}")
+
+    monkeypatch.setattr("pagedkv.engine.model.tokenizer._load", fail)
+    (gc.enable if is_enabled else gc.disable)()
+    try:
+        with pytest.raises(CheckpointError, match="collecting: False"):
+            load_model(folder, load_format="dummy")
+        assert gc.isenabled() == is_enabled
+    finally:
+        gc.enable()
