@@ -39,6 +39,7 @@ class Call(NamedTuple):
     max_query_len: int | None = None  # a hint, which may cost speed but never changes a result
     sinks: Tensor | None = None  # [heads]: the logit of one more key, whose value is zero
     alibi_slopes: Tensor | None = None  # [batch, heads], perhaps expanded
+    batch_invariant: bool = False  # each query's keys are summed in one order, in every form
 
     @property
     def batch_size(self) -> int:
@@ -118,7 +119,7 @@ class Splitting(NamedTuple):
     """How a decode call's keys are to be split."""
 
     num_splits: int | None = None
-    batch_invariant: bool = False
+    batch_invariant: bool = False  # split each row by its own length alone
     max_seq_len: int | None = None  # a hint
     planned: Workspace | None = None  # holds this batch's schedule already
 

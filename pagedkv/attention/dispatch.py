@@ -30,7 +30,7 @@ def attend(
     if not is_traced(call.q):
         _run_attend(call, sampling or splitting, backend, validate)
         return
-    num_splits, batch_invariant, max_seq_len, planned = splitting or Splitting()
+    num_splits, splits_alone, max_seq_len, planned = splitting or Splitting()
     method, num_samples, seeds, layer, min_length = sampling or (None, 0, None, 0, 0)
     torch.ops.pagedkv._attend_to_view(
         [call.q, call.k_cache, call.v_cache],
@@ -38,8 +38,9 @@ def attend(
         [_as_tensor(call.k_scale, call.q), _as_tensor(call.v_scale, call.q)],
         call.out, call.lse, planned.buffers if planned else [],
         call.scale, call.causal, call.query_offset, call.window, call.lookahead, call.soft_cap,
-        call.max_query_len, num_splits, batch_invariant, max_seq_len,
-        call.sinks, call.alibi_slopes, method, num_samples, seeds, layer, min_length,
+        call.max_query_len, num_splits, splits_alone, max_seq_len,
+        call.sinks, call.alibi_slopes, call.batch_invariant,
+        method, num_samples, seeds, layer, min_length,
         backend, validate,
     )  # fmt: skip
 
@@ -112,8 +113,8 @@ def _attend(
     out: Tensor, lse: Tensor | None, workspace: list[Tensor],
     scale: float, causal: bool, query_offset: int | None, window: int | None,
     lookahead: int | None, soft_cap: float | None, max_query_len: int | None,
-    num_splits: int | None, batch_invariant: bool, max_seq_len: int | None,
-    sinks: Tensor | None, alibi_slopes: Tensor | None,
+    num_splits: int | None, splits_alone: bool, max_seq_len: int | None,
+    sinks: Tensor | None, alibi_slopes: Tensor | None, batch_invariant: bool,
     method: str | None, num_samples: int, seeds: Tensor | None, layer: int, min_length: int,
     backend: str, validate: bool,
 ) -> None:  # fmt: skip
@@ -121,7 +122,7 @@ def _attend(
     call = Call(
         q, k_cache, v_cache, block_tables, seq_lens, query_starts, out, lse, scale, causal,
         query_offset, window, lookahead, soft_cap, scales[0], scales[1], max_query_len,
-        sinks, alibi_slopes,
+        sinks, alibi_slopes, batch_invariant,
     )  # fmt: skip
     planned = Workspace.of(workspace) if workspace else None
     is_decode = seq_lens is not None and query_starts is None
@@ -129,7 +130,7 @@ def _attend(
     if method is not None and seeds is not None:
         how = Sampling(method, num_samples, seeds, layer, min_length)
     elif is_decode:
-        how = Splitting(num_splits, batch_invariant, max_seq_len, planned)
+        how = Splitting(num_splits, splits_alone, max_seq_len, planned)
     _run_attend(call, how, backend, validate)
 
 

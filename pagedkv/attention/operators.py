@@ -44,6 +44,8 @@ def paged_decode(
     call = making.decode_call(q, keys, scoring, out, return_lse)
     asked = Splitting(num_splits, batch_invariant, max_seq_len)
     splitting = making.splitting(call, asked, plan, validate)
+    if batch_invariant and num_splits is None:
+        call = call._replace(batch_invariant=True)
     dispatch.attend(call, backend, validate=validate, splitting=splitting)
     return making.result(call.out, call.lse)
 
@@ -70,6 +72,7 @@ def paged_prefill(
     backend: str | None = None,
     validate: bool = False,
     max_query_len: int | None = None,
+    batch_invariant: bool = False,
 ) -> Result:
     """Attend with a ragged batch of queries, `q` [tokens, heads, dim], to cached keys.
 
@@ -84,6 +87,7 @@ def paged_prefill(
     call = making.call(q, keys, scoring, out, return_lse)._replace(
         query_starts=checks.unit_stride(query_starts),
         max_query_len=checks.optional_integer("max_query_len", max_query_len, low=0),
+        batch_invariant=bool(batch_invariant),
     )
     dispatch.attend(call, backend, validate=validate)
     return making.result(call.out, call.lse)
@@ -108,6 +112,7 @@ def fmha(
     out: Tensor | None = None,
     backend: str | None = None,
     validate: bool = False,
+    batch_invariant: bool = False,
 ) -> Result:
     """Dense flash attention over tensors of shape [batch, heads, length, dim].
 
@@ -130,6 +135,7 @@ def fmha(
     call = making.call(q, Keys(k, v), scoring, out.transpose(1, 2), False)._replace(
         lse=None if lse is None else lse.transpose(1, 2),
         query_offset=checks.optional_integer("query_offset", query_offset, -checks.MAX_POSITION),
+        batch_invariant=bool(batch_invariant),
     )
     dispatch.attend(call, backend, validate=validate)
     return making.result(out, lse)

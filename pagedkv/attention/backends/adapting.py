@@ -56,6 +56,8 @@ def require_plain(backend: str, call: Call) -> None:
         refuse(backend, "takes no k_scale or v_scale")
     if call.sinks is not None or call.alibi_slopes is not None:
         refuse(backend, "takes no sinks or alibi_slopes")
+    if call.batch_invariant:
+        refuse(backend, "does not promise batch_invariant results")
     if call.scale <= 0:
         refuse(backend, f"needs a scale above 0, not {call.scale}")
     if head_dim != v_head_dim:

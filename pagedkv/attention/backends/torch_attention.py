@@ -72,11 +72,12 @@ def find_spans(call: Call) -> Iterator[_Span]:
             validate_call(call)
     if min(seq_lens) < 0 or max(seq_lens) > call.capacity:
         validate_call(call)
+    chunk = 1 if call.batch_invariant else QUERY_CHUNK  # alone, a query has one set of shapes
     for row, (start, end) in enumerate(itertools.pairwise(starts)):
         seq_len = seq_lens[row]
         offset = seq_len - (end - start) if call.query_offset is None else call.query_offset
-        for token in range(start, end, QUERY_CHUNK):
-            count, position = min(QUERY_CHUNK, end - token), offset + token - start
+        for token in range(start, end, chunk):
+            count, position = min(chunk, end - token), offset + token - start
             first_key = 0 if call.window is None else max(0, position + 1 - call.window)
             end_key = seq_len if reach is None else min(seq_len, position + count + reach)
             if end_key > first_key:

@@ -31,7 +31,7 @@ def decode(call: Call, splitting: Splitting) -> None:
 
 
 def prefill(call: Call) -> None:
-    attend(call, batched=True)
+    attend(call, batched=not call.batch_invariant)
 
 
 def sample(call: Call, sampling: Sampling) -> None:

@@ -44,13 +44,17 @@ def why_unavailable(device: torch.device) -> str | None:
 
 
 def decode(call: Call, splitting: Splitting) -> None:
+    if call.batch_invariant:
+        prefill(call)
+        return
     _require_support(call)
     _launches("split_kv").decode(call, splitting, hopper=hopper_choice.is_chosen(call.q.device))
 
 
 def prefill(call: Call) -> None:
     _require_support(call)
-    _launches("prefill").prefill(call, hopper=hopper_choice.is_chosen(call.q.device))
+    attend = _launches("invariant").attend if call.batch_invariant else _launches("prefill").prefill
+    attend(call, hopper=hopper_choice.is_chosen(call.q.device))
 
 
 def sample(call: Call, sampling: Sampling) -> None:

@@ -165,10 +165,12 @@ def attend(
     soft_cap: tl.tensor,
     L: tl.constexpr,
     MASKED: tl.constexpr,
+    first_read: tl.tensor = None,
 ) -> State:
     """Add the keys from `start` up to `end`. Unless MASKED, they are whole tiles that all rows see.
 
-    No slot outside that range is read, since it may hold NaN, and 0 * NaN is NaN.
+    No slot outside that range is read, since it may hold NaN, and 0 * NaN is NaN. Nor is one
+    before `first_read`, which lets the tiles start ahead of the keys that exist.
     """
     KEY_AXIS: tl.constexpr = 0 if L.transposed else 1
     acc, largest, total = state
@@ -182,6 +184,8 @@ def attend(
     for tile in range(tl.cdiv(end - start, keys_per_tile)):
         keys = start + tile * keys_per_tile + steps
         valid = keys < end if MASKED else tl.full([L.keys], True, tl.int1)
+        if first_read is not None:
+            valid &= keys >= first_read
         blocks, offsets = find_keys(source, keys, valid, L.block_size)
 
         k_distance = distance(source.k, blocks, offsets, head)

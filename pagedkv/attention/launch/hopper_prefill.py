@@ -17,10 +17,11 @@ _MIN_PIECE = 8  # rows after which the swizzle of shared memory repeats
 
 
 class Plan(NamedTuple):
-    records: torch.Tensor
+    records: torch.Tensor | None  # None gives each item of a decode call a program
     config: Config
-    max_keys: int  # that one tile of queries can see
+    max_keys: int  # that one tile of queries can see; 0 if none is to be split
     overlaps: bool
+    programs: int
 
 
 def supports(call: Call) -> bool:
@@ -33,7 +34,8 @@ def supports(call: Call) -> bool:
         and call.scale > 0
         and call.k_scale is None
         and call.v_scale is None
-        and (call.query_starts is None) == (call.seq_lens is None)
+        and (call.batch_invariant or (call.query_starts is None) == (call.seq_lens is None))
+        and (not call.batch_invariant or all(map(tma.can_fence, (call.k_cache, call.v_cache))))
         and call.capacity + call.q.shape[-3] + abs(call.query_offset or 0) < _FAR
         and (call.block_tables is None or call.k_cache.shape[1] % _MIN_PIECE == 0)
     )
@@ -44,7 +46,15 @@ def run(call: Call, *, min_queries: int) -> None:
     attend(call, plan(call, min_queries))
 
 
-def plan(call: Call, min_queries: int, *, overlaps: bool = False) -> Plan:
+def plan(
+    call: Call,
+    min_queries: int,
+    *,
+    overlaps: bool = False,
+    config: Config | None = None,
+    max_queries: int | None = None,
+    programs: int | None = None,
+) -> Plan:
     """Queue the kernel that numbers the work items.
 
     With `overlaps`, `attend` will not wait for the kernel before it. That one must have waited for
@@ -52,18 +62,21 @@ def plan(call: Call, min_queries: int, *, overlaps: bool = False) -> Plan:
     """
     from pagedkv.attention.kernels.hopper.plan import PLAN_ROWS, RECORD, plan_prefill
 
-    device, size, config = call.q.device, call.batch_size, _configure(call)
+    device, size, config = call.q.device, call.batch_size, config or configure(call)
     card = runtime.hardware(device)
+    programs = programs or card.num_sms
     max_keys = min(call.capacity, (_window(call) or _FAR) + config.queries)
+    if config.invariant:
+        max_keys = 0
     records = torch.empty((1 + size, RECORD.value), dtype=torch.int32, device=device)
     runtime.launch(
         plan_prefill, (size // PLAN_ROWS.value + 1,), device,
         records, size, call.query_starts, call.seq_lens, call.q.shape[-3], call.capacity,
         max(min_queries, 1), call.query_offset, _reach(call), max_keys,
-        0 if overlaps else card.num_sms,
+        0 if overlaps else programs, max_queries,
         QUERIES=config.queries, PACKS=config.packs, PROGRAMS=card.num_sms, PDL=card.has_pdl,
     )  # fmt: skip
-    return Plan(records, config, max_keys, overlaps)
+    return Plan(records, config, max_keys, overlaps, programs)
 
 
 def attend(call: Call, planned: Plan) -> None:
@@ -71,23 +84,29 @@ def attend(call: Call, planned: Plan) -> None:
     from pagedkv.attention.kernels.hopper.plan import MIN_SPLIT_KEYS
     from pagedkv.attention.kernels.hopper.results import merge_parts
 
-    records, config, max_keys, overlaps = planned
+    records, config, max_keys, overlaps, programs = planned
     device, slopes = call.q.device, call.alibi_slopes
     card = runtime.hardware(device)
-    results = _results(call, config, card.num_sms)
+    results = _results(call, config, 1 if config.invariant else card.num_sms)
+    caches = call.k_cache, call.v_cache
+    describe = tma.describe_fenced if config.invariant else tma.describe
+    block_strides = [x.stride(0) // x.stride(1) if config.invariant else None for x in caches]
     runtime.launch(
-        hopper_prefill, (card.num_sms,), device,
+        hopper_prefill, (programs,), device,
         records,
         tma.describe(_by_rows(call, call.q), config.queries, config.pack),
-        tma.describe(call.k_cache, config.piece),
-        tma.describe(call.v_cache, config.piece),
+        *(describe(cache, config.piece) for cache in caches),
         call.block_tables, 0 if call.block_tables is None else call.block_tables.stride(0),
         *results,
         float(call.scale), None if call.soft_cap is None else float(call.soft_cap), _window(call),
         slopes, 0 if slopes is None else slopes.stride(0), _reach(call), int(overlaps),
-        DENSE=call.query_starts is None, CONFIG=config, PDL=card.has_pdl,
-        num_warps=4, maxnreg=168,  # a third of the registers for each warpgroup, until they trade
+        call.seq_lens if records is None else None, *block_strides,
+        DENSE=call.seq_lens is None, CONFIG=config, PDL=card.has_pdl, num_warps=4,
+        maxnreg=168 if config.consumers == 2 else None,  # a third each, until warpgroups trade
+        enable_fp_fusion=not config.invariant,  # it may fuse otherwise in each copy of a step
     )  # fmt: skip
+    if config.invariant:
+        return
     # An empty grid runs nothing but does compile, which a wider table then need not wait for.
     grid = (card.num_sms, _MERGERS if max_keys >= MIN_SPLIT_KEYS.value else 0)
     runtime.launch(merge_parts, grid, device, records, *results, CONFIG=config, PDL=card.has_pdl)
@@ -103,7 +122,7 @@ def _window(call: Call) -> int | None:
     return None if call.window is None else min(call.window, _FAR) + _reach(call)
 
 
-def _configure(call: Call) -> Config:
+def configure(call: Call) -> Config:
     num_heads = call.q.shape[-2]
     group = num_heads // call.k_cache.shape[2]
     head_dim, v_head_dim = _pad(call.q.shape[-1]), _pad(call.v_cache.shape[-1])
@@ -123,6 +142,7 @@ def _configure(call: Call) -> Config:
         piece=math.gcd(keys, block_size or keys),
         q_stages=2 if widest == 128 else 1,
         rows=rows,
+        invariant=call.batch_invariant,
     )
 
 
@@ -142,4 +162,4 @@ def _results(call: Call, config: Config, num_slots: int) -> tuple[object, ...]:
 
 def _by_rows(call: Call, tensor: torch.Tensor) -> torch.Tensor:
     """A view that starts [batch, tokens, heads], where a ragged batch has size 1."""
-    return tensor if call.query_starts is None else tensor[None]
+    return tensor if call.seq_lens is None else tensor[None]

@@ -23,7 +23,7 @@ def prefill(call: Call, *, hopper: bool) -> None:
     if longest <= SHORT_QUERIES:
         split_kv.short_rows(call, longest, hopper=hopper)
     elif num_tokens == call.batch_size * (call.max_query_len or 0):  # no room for a short row
-        _clear_padding(call)
+        clear_padding(call)
         _long_rows(call, hopper)
     elif hopper and hopper_prefill.supports(call):
         # Short rows wait for memory and long ones for arithmetic, so they run side by side.
@@ -43,12 +43,12 @@ def _compile_every_choice(call: Call, hopper: bool) -> None:
             runtime.compiling_only(),
             split_kv.short_rows_around(call, hopper=hopper, leave_room=False),
         ):
-            _clear_padding(call)
+            clear_padding(call)
             _long_rows(call, hopper)
         _compiled.add(kind)
 
 
-def _clear_padding(call: Call) -> None:
+def clear_padding(call: Call) -> None:
     card = runtime.hardware(call.q.device)
     layout = arguments.layout(call, rows=32, keys=0)
     runtime.launch(

@@ -4,8 +4,11 @@ from typing import Any
 
 import torch
 
+from pagedkv.attention.kernels.hopper.fence import FENCE
+
 VECTOR = 8  # 16-bit values in the 16 bytes to which TMA and our stores need alignment
 SLAB = 64  # and in one 128-byte swizzle, the widest that one TMA copy moves
+_LONGEST = 2**31 - 2**16  # of an axis
 
 
 def is_tileable(tensor: torch.Tensor) -> bool:
@@ -22,16 +25,33 @@ def is_tileable(tensor: torch.Tensor) -> bool:
 
 def describe(tensor: torch.Tensor, tokens: int, heads: int = 1) -> Any:
     """A TMA descriptor of [batch or blocks, tokens, heads, dim], which copies this many of each."""
-    from triton.experimental.gluon.language import NVMMASharedLayout
-    from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
-
     strides = [stride or VECTOR for stride in row_strides(tensor)]
-    layout = NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=4)
-    return TensorDescriptor(
-        tensor, list(tensor.shape), [*strides, 1], [1, tokens, heads, SLAB], layout
-    )
+    return _descriptor(tensor, list(tensor.shape), [*strides, 1], [1, tokens, heads, SLAB])
+
+
+def describe_fenced(cache: torch.Tensor, tokens: int) -> Any:
+    """A descriptor whose copies can end at any token. `fence.py` says how."""
+    token, head = cache.stride(1), row_strides(cache)[2] or VECTOR
+    shape = [_LONGEST, _LONGEST, FENCE.value, *cache.shape[2:]]
+    strides = [2**64 // FENCE.value - token, token, token, head, 1]
+    return _descriptor(cache, shape, strides, [1, 1, tokens, 1, SLAB])
+
+
+def can_fence(cache: torch.Tensor) -> bool:
+    """Whether one axis of tokens runs through all blocks of this tileable cache."""
+    block, token = cache.stride()[:2]
+    is_one_axis = 0 < token < FENCE.value and token % VECTOR == 0 and block % token == 0
+    return is_one_axis and (len(cache) - 1) * (block // token) + cache.shape[1] < _LONGEST
 
 
 def row_strides(tensor: torch.Tensor) -> list[int]:
     """The first three strides, with 0 for an axis of size 1, whose own may be anything."""
     return [0 if tensor.shape[axis] == 1 else tensor.stride(axis) for axis in range(3)]
+
+
+def _descriptor(tensor: torch.Tensor, shape: list[int], strides: list[int], box: list[int]) -> Any:
+    from triton.experimental.gluon.language import NVMMASharedLayout
+    from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+    layout = NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=len(shape))
+    return TensorDescriptor(tensor, shape, strides, box, layout)

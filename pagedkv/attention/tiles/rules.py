@@ -180,6 +180,12 @@ def prefill_rule(card: Hardware, shape: HeadShape) -> PrefillTiles:
     return chosen
 
 
+def invariant_rule(card: Hardware, shape: HeadShape) -> PrefillTiles:
+    """One tile for decode and prefill alike, so no taller than one product of a warpgroup."""
+    largest = largest_tile(card, shape)
+    return largest._replace(rows=min(largest.rows, 64), warps=4)
+
+
 def largest_tile(card: Hardware, shape: HeadShape) -> PrefillTiles:
     """The largest tile whose accumulator fits the registers, and whose buffers fit the card."""
     exact = shape.dtype == torch.float32

@@ -20,6 +20,8 @@ class Config:
     piece: int  # keys that one copy fetches; divides both the tile and the block
     q_stages: int  # tiles of Q in shared memory
     rows: int  # pairs of a query and a head in a work item: 128, or 64 that both consumers take
+    consumers: int = 2  # a lone one takes 64 rows and all of V, in little over half the time
+    invariant: bool = False  # a query's result depends on no other query, to the bit
 
     @property
     def row_step(self) -> int:
@@ -29,7 +31,7 @@ class Config:
     @property
     def columns(self) -> int:
         """Of one consumer's output. Two that take the same rows have half of V each."""
-        return self.v_head_dim * self.rows // 128
+        return self.v_head_dim * self.rows // (64 * self.consumers)
 
     @property
     def column_step(self) -> int:

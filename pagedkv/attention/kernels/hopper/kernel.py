@@ -6,7 +6,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from pagedkv.attention.kernels.hopper.channel import open_tiles, open_work_channel
 from pagedkv.attention.kernels.hopper.consumer import Inputs, consume
-from pagedkv.attention.kernels.hopper.loaders import load_q_and_k, load_v
+from pagedkv.attention.kernels.hopper.loaders import Draws, load_q_and_k, load_v
 from pagedkv.attention.kernels.hopper.pieces import Stream, Tables
 from pagedkv.attention.kernels.hopper.plan import count_items, draw_item
 from pagedkv.attention.kernels.hopper.results import STRIDES, Output, Results
@@ -17,11 +17,14 @@ _STAGES = gl.constexpr(2)  # tiles of K in shared memory, and of V; more gained 
 
 
 @gluon.jit(
-    do_not_specialize=["table_stride", "window", "slopes_stride", "reach", "overlaps", *STRIDES],
-    do_not_specialize_on_alignment=["block_tables", "lse", "sinks", "slopes"],
+    do_not_specialize=[
+        *("table_stride", "window", "slopes_stride", "reach", "overlaps", *STRIDES),
+        *("k_block_stride", "v_block_stride"),
+    ],
+    do_not_specialize_on_alignment=["block_tables", "lse", "sinks", "slopes", "seq_lens"],
 )
 def hopper_prefill(
-    plan: gl.tensor,
+    plan: gl.tensor | None,
     q: tma.tensor_descriptor,
     k: tma.tensor_descriptor,
     v: tma.tensor_descriptor,
@@ -45,6 +48,9 @@ def hopper_prefill(
     slopes_stride: gl.tensor,
     reach: gl.tensor,
     overlaps: gl.tensor,
+    seq_lens: gl.tensor | None,  # in place of a plan: program i takes item i of a decode call
+    k_block_stride: gl.tensor | None,  # these two are given if CONFIG.invariant
+    v_block_stride: gl.tensor | None,
     DENSE: gl.constexpr,
     CONFIG: gl.constexpr,
     PDL: gl.constexpr,
@@ -53,10 +59,11 @@ def hopper_prefill(
 
     Programs then start as SMs come free, so each draws even its first item.
     """
-    works = open_work_channel(READERS=3)
-    queries = open_tiles(q.dtype, CONFIG.q_stages, CONFIG.rows, CONFIG.head_dim, READERS=2)
-    keys = open_tiles(k.dtype, _STAGES, CONFIG.keys, CONFIG.head_dim, READERS=2)
-    values = open_tiles(v.dtype, _STAGES, CONFIG.keys, CONFIG.v_head_dim, READERS=2)
+    READERS: gl.constexpr = CONFIG.consumers
+    works = open_work_channel(READERS + 1)
+    queries = open_tiles(q.dtype, CONFIG.q_stages, CONFIG.rows, CONFIG.head_dim, READERS)
+    keys = open_tiles(k.dtype, _STAGES, CONFIG.keys, CONFIG.head_dim, READERS)
+    values = open_tiles(v.dtype, _STAGES, CONFIG.keys, CONFIG.v_head_dim, READERS)
     fence_async_shared()  # TMA must see the barriers as they were set up
 
     # Never taken. ptxas would otherwise work a descriptor's address out anew for every copy, and
@@ -65,7 +72,8 @@ def hopper_prefill(
         if overlaps < 0:
             k, v = v, k
     tables = Tables(block_tables, table_stride)
-    q_in, k_in, v_in = Stream(q, queries), Stream(k, keys), Stream(v, values)
+    q_in = Stream(q, queries)
+    k_in, v_in = Stream(k, keys, k_block_stride), Stream(v, values, v_block_stride)
     inputs = Inputs(works, queries, keys, values)
     outs = Output(out, 8 * out_row_stride, 8 * out_token_stride, 8 * out_head_stride)
     lses = Output(lse, lse_row_stride, lse_token_stride, lse_head_stride)
@@ -73,21 +81,35 @@ def hopper_prefill(
     scoring = Scoring(scale, soft_cap, window, slopes, slopes_stride, reach)
 
     first = gl.program_id(0)
-    if overlaps != 0:
+    if plan is None:
+        wait_for_predecessor(PDL)
+    elif overlaps != 0:
         first = draw_item(plan)
     else:
         wait_for_predecessor(PDL)
     release_successor(PDL)
-    if first < count_items(plan):
-        gl.warp_specialize(
-            [
-                (consume, (inputs, results, scoring, 0, CONFIG)),
-                (consume, (inputs, results, scoring, 1, CONFIG)),
-                (load_q_and_k, (plan, first, works, q_in, k_in, tables, window, DENSE, CONFIG)),
-                (load_v, (works, v_in, tables, CONFIG)),
-            ],
-            worker_num_warps=[4, 1, 1],
-            worker_num_regs=[232, 40, 40],
-        )
+    draws = Draws(plan, seq_lens, first)
+    if first < (gl.num_programs(0) if plan is None else count_items(plan)):
+        if CONFIG.consumers == 2:
+            gl.warp_specialize(
+                [
+                    (consume, (inputs, results, scoring, 0, CONFIG)),
+                    (consume, (inputs, results, scoring, 1, CONFIG)),
+                    (load_q_and_k, (draws, works, q_in, k_in, tables, window, DENSE, CONFIG)),
+                    (load_v, (works, v_in, tables, CONFIG)),
+                ],
+                worker_num_warps=[4, 1, 1],
+                worker_num_regs=[232, 40, 40],
+            )
+        else:
+            gl.warp_specialize(
+                [
+                    (consume, (inputs, results, scoring, 0, CONFIG)),
+                    (load_q_and_k, (draws, works, q_in, k_in, tables, window, DENSE, CONFIG)),
+                    (load_v, (works, v_in, tables, CONFIG)),
+                ],
+                worker_num_warps=[1, 1],
+                worker_num_regs=[80, 80],
+            )
     if gl.program_id(0) == 0:  # so that whatever waits for this kernel waits for that one too
         wait_for_predecessor(PDL)

@@ -1,5 +1,7 @@
 """The two warps that feed the kernel: one draws work and fetches Q and K, the other fetches V."""
 
+from typing import NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
@@ -7,6 +9,7 @@ from pagedkv.attention.kernels.hopper.channel import Channel, receive_work, rese
 from pagedkv.attention.kernels.hopper.pieces import (
     Stream,
     Tables,
+    copy_in_place,
     copy_piece,
     expect_tile,
     find_piece,
@@ -14,6 +17,7 @@ from pagedkv.attention.kernels.hopper.pieces import (
 from pagedkv.attention.kernels.hopper.plan import (
     RECORD,
     Work,
+    describe_decode,
     describe_item,
     draw_item,
     find_record,
@@ -21,10 +25,17 @@ from pagedkv.attention.kernels.hopper.plan import (
 )
 
 
+class Draws(NamedTuple):
+    """Where a program's items come from."""
+
+    plan: gl.tensor | None
+    seq_lens: gl.tensor | None  # in place of a plan
+    first: gl.tensor
+
+
 @gluon.jit
 def load_q_and_k(
-    plan: gl.tensor,
-    item: gl.tensor,
+    draws: Draws,
     works: Channel,
     queries: Stream,
     keys: Stream,
@@ -33,14 +44,19 @@ def load_q_and_k(
     DENSE: gl.constexpr,
     CONFIG: gl.constexpr,
 ) -> None:
-    """From `item` on, until none is left. The closing item gets a Q and a K too, but no V."""
-    record = plan + RECORD
+    """Until no item is left. The closing item gets a Q and a K too, but no V."""
+    plan, item = draws.plan, draws.first
+    if draws.plan is not None:
+        record = plan + RECORD
     num_items = 0
     num_tiles = 0
     more = True
     while more:
-        record = find_record(plan, item, record)
-        work = describe_item(plan, item, record, window, CONFIG)
+        if draws.plan is None:
+            work = describe_decode(draws.seq_lens, item, num_items == 0, window, CONFIG)
+        else:
+            record = find_record(plan, item, record)
+            work = describe_item(plan, item, record, window, CONFIG)
         send_work(works, num_items, work)
         stage = reserve(queries.channel, num_items)
         expect_tile(queries.channel, stage)
@@ -48,7 +64,8 @@ def load_q_and_k(
         num_tiles = _load_tiles(keys, num_tiles, work, tables, CONFIG)
         num_items += 1
         more = work.num_queries > 0
-        item = draw_item(plan)
+        if draws.plan is not None:
+            item = draw_item(plan)
 
 
 @gluon.jit
@@ -108,4 +125,7 @@ def _load_tile(
     expect_tile(stream.channel, stage)
     for piece in gl.static_range(PIECES):
         block, offset = places[piece]
-        copy_piece(stream, stage, piece, block, offset, work.head // CONFIG.group)
+        if CONFIG.invariant:
+            copy_in_place(stream, stage, piece, block, offset, work.head // CONFIG.group)
+        else:
+            copy_piece(stream, stage, piece, block, offset, work.head // CONFIG.group)

@@ -6,6 +6,9 @@ key. That leaves a gap before its keys, which holds zeros (TMA's fill for rows b
 first) or earlier keys again, and which the consumers mask. Pieces after it are all zeros:
 
     keys 0 to 21, pieces of 8:   | 0 ... 7 | 8 ... 15 | gap gap 16 ... 21 | zeros |
+
+The gap moves keys to other columns, and so changes the order of their sums. `copy_in_place` leaves
+none, for `batch_invariant`.
 """
 
 from typing import NamedTuple
@@ -16,6 +19,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from pagedkv.attention.kernels.hopper.channel import Channel
 from pagedkv.attention.kernels.hopper.compat import reinterpret, tma_load
+from pagedkv.attention.kernels.hopper.fence import fenced_corner
 
 
 class Stream(NamedTuple):
@@ -23,6 +27,7 @@ class Stream(NamedTuple):
 
     source: tma.tensor_descriptor
     channel: Channel
+    block_stride: gl.tensor | None = None  # in tokens; only if `source` is for `copy_in_place`
 
 
 class Tables(NamedTuple):
@@ -69,7 +74,7 @@ def copy_piece(
     head: gl.tensor,
 ) -> None:
     """Start to copy some rows of a tile. It lies in slabs of columns, each a copy of its own."""
-    source, channel = stream
+    source, channel, _ = stream
     TOKENS: gl.constexpr = source.block_shape[1]
     HEADS: gl.constexpr = source.block_shape[2]
     SLAB: gl.constexpr = source.block_shape[3]
@@ -81,3 +86,26 @@ def copy_piece(
         box = boxes.index(slab * PIECES + piece)
         corner = [block, token, head, slab * SLAB]
         tma_load(source, corner, channel.full.index(stage), box)
+
+
+@gluon.jit
+def copy_in_place(
+    stream: Stream,
+    stage: gl.tensor,
+    piece: gl.constexpr,
+    block: gl.tensor,
+    token: gl.tensor,
+    head: gl.tensor,
+) -> None:
+    """As `copy_piece`, from a fenced descriptor: a last piece has its keys first, then zeros."""
+    source, channel, block_stride = stream
+    TOKENS: gl.constexpr = source.block_shape[2]
+    SLAB: gl.constexpr = source.block_shape[4]
+    PIECES: gl.constexpr = channel.buffers.shape[1] // TOKENS
+    SLABS: gl.constexpr = channel.buffers.shape[2] // SLAB
+    BOXES: gl.constexpr = [SLABS * PIECES, 1, 1, TOKENS, 1, SLAB]
+    boxes = reinterpret(channel.buffers.index(stage), source.dtype, BOXES, source.layout)
+    back, end, first = fenced_corner(block * block_stride, gl.to_tensor(token), TOKENS)
+    for slab in gl.static_range(SLABS):
+        corner = [back, end, first, head, slab * SLAB]
+        tma_load(source, corner, channel.full.index(stage), boxes.index(slab * PIECES + piece))

@@ -45,12 +45,13 @@ class RowLengths(NamedTuple):
     dense_queries: tl.tensor  # stand in where those two are None
     dense_keys: tl.tensor
     min_queries: tl.tensor
+    max_queries: tl.tensor | None
 
 
 @triton.jit(
     do_not_specialize=[
         "size", "dense_queries", "dense_keys", "min_queries", "query_offset", "reach", "max_keys",
-        "first_drawn",
+        "first_drawn", "max_queries",
     ],
     do_not_specialize_on_alignment=["query_starts", "seq_lens"],
 )  # fmt: skip
@@ -66,6 +67,7 @@ def plan_prefill(
     reach: tl.tensor,
     max_keys: tl.tensor,  # that one tile of queries can see
     first_drawn: tl.tensor,  # programs take the numbers below this one by their ids
+    max_queries: tl.tensor | None,
     QUERIES: tl.constexpr,
     PACKS: tl.constexpr,
     PROGRAMS: tl.constexpr,
@@ -74,7 +76,9 @@ def plan_prefill(
     """Sort the rows by their keys, most first, by counting the rows that go before each."""
     release_successor(PDL)
     wait_for_predecessor(PDL)
-    batch = RowLengths(size, query_starts, seq_lens, dense_queries, dense_keys, min_queries)
+    batch = RowLengths(
+        size, query_starts, seq_lens, dense_queries, dense_keys, min_queries, max_queries
+    )
     share = _fair_share(batch, max_keys, QUERIES, PACKS, PROGRAMS)
     rows = tl.program_id(0) * PLAN_ROWS + tl.arange(0, PLAN_ROWS)
     first, queries, keys = _read_rows(batch, rows)
@@ -108,13 +112,18 @@ def plan_prefill(
 def _read_rows(batch: RowLengths, rows: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The first token, queries and keys of each row; a row that is not ours has neither."""
     exists = rows < batch.size
-    if batch.query_starts is None:
+    if batch.seq_lens is None:
         first, queries, keys = tl.zeros_like(rows), batch.dense_queries, batch.dense_keys
+    elif batch.query_starts is None:
+        first, queries = rows, tl.zeros_like(rows) + 1
+        keys = tl.load(batch.seq_lens + rows, exists).to(tl.int32)
     else:
         first = tl.load(batch.query_starts + rows, exists).to(tl.int32)
         queries = tl.load(batch.query_starts + rows + 1, exists).to(tl.int32) - first
         keys = tl.load(batch.seq_lens + rows, exists).to(tl.int32)
     ours = exists & (queries >= batch.min_queries)
+    if batch.max_queries is not None:
+        ours &= queries <= batch.max_queries
     return first, tl.where(ours, queries, 0), tl.where(ours, tl.maximum(keys, 0), -1)
 
 
@@ -205,6 +214,30 @@ def describe_item(
         key_start=tl.where(sees_keys, start, 0),
         key_stop=tl.where(sees_keys, stop, 0),
         slot=tl.where(parts > 1, item, -1),
+    )
+
+
+@triton.jit
+def describe_decode(
+    seq_lens: tl.tensor,
+    item: tl.tensor,
+    exists: tl.tensor,
+    window: tl.tensor | None,
+    CONFIG: tl.constexpr,
+) -> Work:
+    """An item of a decode call so small that each has a program, and so needs no plan."""
+    row = item // CONFIG.packs
+    num_keys = tl.maximum(tl.load(seq_lens + row).to(tl.int32), 0)
+    start, stop = _key_range(num_keys - 1, 1, num_keys, window, CONFIG)
+    return Work(
+        row=row,
+        head=item % CONFIG.packs * CONFIG.pack,
+        token=row,
+        num_queries=exists.to(tl.int32),
+        horizon=num_keys - 1,
+        key_start=tl.where(exists, start, 0),
+        key_stop=tl.where(exists, stop, 0),
+        slot=0 * item - 1,
     )
 
 

@@ -69,19 +69,27 @@ def update_softmax(
         factor = 1.0
     if _needs_mask(start, work, scoring.window, CONFIG):
         scores = _mask(scores, start, work, scoring.window, INDEX, CONFIG)
-    return add_weights(softmax, scores, factor, CONFIG.rescales_lazily)
+    return add_weights(softmax, scores, factor, CONFIG.rescales_lazily, CONFIG.invariant)
 
 
 @gluon.jit
 def add_weights(
-    softmax: Softmax, scores: gl.tensor, factor: gl.tensor, LAZY: gl.constexpr
+    softmax: Softmax,
+    scores: gl.tensor,
+    factor: gl.tensor,
+    LAZY: gl.constexpr,
+    FUSES: gl.constexpr = False,  # by hand, in a kernel whose compiler is not allowed to
 ) -> tuple[Softmax, gl.tensor, gl.tensor]:
     """For masked scores, which a positive `factor` turns into logits in base 2."""
     maximum = gl.maximum(softmax.maximum, gl.max(scores, 1) * factor)
     if LAZY:
         maximum = gl.where(maximum > softmax.maximum + _MAX_LAG, maximum, softmax.maximum)
     decay = gl.exp2(softmax.maximum - maximum)
-    weights = gl.exp2(scores * factor - maximum[:, None])
+    if FUSES:
+        factors = gl.full(scores.shape, factor, gl.float32, scores.type.layout)
+        weights = gl.exp2(gl.fma(scores, factors, gl.broadcast(-maximum[:, None], scores)[0]))
+    else:
+        weights = gl.exp2(scores * factor - maximum[:, None])
     sums = scale_rows(softmax.sums, decay) + _sum_in_threads(weights)
     return Softmax(maximum, sums), weights, decay
 
@@ -174,7 +182,8 @@ def _add_alibi(
 @gluon.jit
 def _find_gap(start: gl.tensor, work: Work, CONFIG: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
     """The column at which the loaders' gap begins, perhaps past this tile; and its width."""
-    return (work.key_stop & -CONFIG.piece) - start, -work.key_stop & (CONFIG.piece - 1)
+    WIDEST: gl.constexpr = 0 if CONFIG.invariant else CONFIG.piece - 1
+    return (work.key_stop & -CONFIG.piece) - start, -work.key_stop & WIDEST
 
 
 @gluon.jit
