@@ -69,6 +69,14 @@ def portable_prefill(device, seed):
     return paged_prefill, batch.prefill, {"return_lse": True}
 
 
+def invariant_decode(device, seed):
+    return paged_decode, _batch(device, seed).decode, {"batch_invariant": True}
+
+
+def invariant_prefill(device, seed):
+    return paged_prefill, _batch(device, seed, [1, 32]).prefill, {"batch_invariant": True}
+
+
 def dense(device, seed):
     return fmha, _random(device, seed, 3, 2, 4, 70, 128).unbind(), {"return_lse": True}
 
@@ -110,5 +118,6 @@ def drop_in_dense(device, seed):
 EVERY = [
     decode, planned_decode, cascade_decode, decode_with_options, mla_decode,
     hinted_prefill, mixed_batch, portable_prefill, dense, write, merge,
+    invariant_decode, invariant_prefill,
     drop_in_append, drop_in_varlen, drop_in_packed, drop_in_dense,
 ]  # fmt: skip

@@ -11,7 +11,12 @@ triton = pytest.importorskip("triton")
 import triton.language as tl  # noqa: E402
 
 from pagedkv.attention.kernels.hopper.fence import fenced_corner  # noqa: E402
-from pagedkv.attention.kernels.hopper.plan import Work, describe_decode  # noqa: E402
+from pagedkv.attention.kernels.hopper.plan import (  # noqa: E402
+    Work,
+    describe_decode,
+    describe_item,
+    record_of_short_row,
+)
 from pagedkv.attention.launch import hopper_prefill, invariant, tma  # noqa: E402
 from tests.attention.hopper.test_hopper_plan import list_items  # noqa: E402
 
@@ -21,6 +26,14 @@ def store_corner(out, block_start, offset, PIECE: tl.constexpr):
     corner = fenced_corner(block_start, offset, PIECE)
     for axis in tl.static_range(3):
         tl.store(out + axis, corner[axis])
+
+
+@triton.jit
+def list_short_rows(plan, items, window, CONFIG: tl.constexpr):
+    item = tl.program_id(0)
+    work = describe_item(plan, item, record_of_short_row(plan, item, CONFIG), window, CONFIG)
+    for field in tl.static_range(len(work)):
+        tl.store(items + item * len(work) + field, work[field])
 
 
 @triton.jit
@@ -58,7 +71,7 @@ def launched_items(call, monkeypatch):
         records, config, device = planned.records, planned.config, call.q.device
         count = planned.programs if records is None else int(records[0, 1])
         items = call.seq_lens.new_empty(count, len(Work._fields))
-        kernel, source = (list_items, records)
+        kernel, source = list_short_rows if config.consumers == 1 else list_items, records
         if records is None:
             kernel, source = list_unplanned, call.seq_lens
         runtime.launch(kernel, (count,), device, source, items, call.window, CONFIG=config)

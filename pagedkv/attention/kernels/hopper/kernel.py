@@ -63,7 +63,9 @@ def hopper_prefill(
     works = open_work_channel(READERS + 1)
     queries = open_tiles(q.dtype, CONFIG.q_stages, CONFIG.rows, CONFIG.head_dim, READERS)
     keys = open_tiles(k.dtype, _STAGES, CONFIG.keys, CONFIG.head_dim, READERS)
-    values = open_tiles(v.dtype, _STAGES, CONFIG.keys, CONFIG.v_head_dim, READERS)
+    # Without a plan, few SMs may have to keep the memory busy, and V's buffers are held longest.
+    V_STAGES: gl.constexpr = _STAGES + (1 if plan is None and READERS == 1 else 0)
+    values = open_tiles(v.dtype, V_STAGES, CONFIG.keys, CONFIG.v_head_dim, READERS)
     fence_async_shared()  # TMA must see the barriers as they were set up
 
     # Never taken. ptxas would otherwise work a descriptor's address out anew for every copy, and

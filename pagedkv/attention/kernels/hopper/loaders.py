@@ -22,6 +22,7 @@ from pagedkv.attention.kernels.hopper.plan import (
     draw_item,
     find_record,
     key_tiles,
+    record_of_short_row,
 )
 
 
@@ -55,7 +56,10 @@ def load_q_and_k(
         if draws.plan is None:
             work = describe_decode(draws.seq_lens, item, num_items == 0, window, CONFIG)
         else:
-            record = find_record(plan, item, record)
+            if CONFIG.consumers == 1:
+                record = record_of_short_row(plan, item, CONFIG)
+            else:
+                record = find_record(plan, item, record)
             work = describe_item(plan, item, record, window, CONFIG)
         send_work(works, num_items, work)
         stage = reserve(queries.channel, num_items)

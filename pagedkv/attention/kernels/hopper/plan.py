@@ -176,6 +176,12 @@ def find_record(plan: tl.tensor, item: tl.tensor, record: tl.tensor) -> tl.tenso
 
 
 @triton.jit
+def record_of_short_row(plan: tl.tensor, item: tl.tensor, CONFIG: tl.constexpr) -> tl.tensor:
+    """`find_record` without a search, where each row is one item for each pack of heads."""
+    return plan + RECORD * (1 + tl.minimum(item, count_items(plan) - 1) // CONFIG.packs)
+
+
+@triton.jit
 def which_part(item: tl.tensor, record: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The item's place among the parts of its tile, which have consecutive numbers; how many."""
     parts = tl.load(record + 6)
