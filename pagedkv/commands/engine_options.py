@@ -37,6 +37,8 @@ _OPTIONS: dict[str, tuple[type, str]] = {
     "attention_backend": (str, "one of those that `pagedkv info` lists"),
     "enforce_eager": (bool, "use no CUDA graphs"),
     "use_tqdm_on_load": (bool, "show start-up's progress on a terminal (default: on)"),
+    "deterministic": (bool, "give a seeded request the same bits in any batch"),
+    "logprobs_mode": (str, "raw_logprobs, or processed_logprobs: after temperature and filters"),
     "generation_config": (str, "auto: use the checkpoint's sampling defaults"),
     "chat_template": (str, "a Jinja template or its file, if not the model's"),
     "allow_special_tokens_in_messages": (bool, "read control tokens in users' and tools' text"),

@@ -78,6 +78,8 @@ class PagedAttend:
             "soft_cap": soft_cap,
             "backend": policy.backend,
         }
+        if policy.is_invariant:
+            options["batch_invariant"] = True
         for name, per_head in ("sinks", sinks), ("alibi_slopes", alibi_slopes):
             if per_head is not None:
                 options[name] = self._checked_per_head(name, per_head)

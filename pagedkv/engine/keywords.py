@@ -93,7 +93,6 @@ ENGINE: Harmless = {
     "distributed_executor_backend": ("uni", "mp"),
     "enable_chunked_prefill": (True,),
     "hf_token": (True,),  # the token that the hub's client has stored
-    "logprobs_mode": ("raw_logprobs",),
     "scheduling_policy": ("fcfs", "priority"),  # they are the same until a priority is given
 }
 

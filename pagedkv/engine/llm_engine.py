@@ -13,6 +13,7 @@ from pagedkv.cache.events import KVEvent
 from pagedkv.cache.pins import Pin
 from pagedkv.engine import keywords, progress
 from pagedkv.engine.engine_args import FromEngineArgs
+from pagedkv.engine.graphs import Buckets
 from pagedkv.engine.intake import Intake, checked_request_id
 from pagedkv.engine.kv import CacheKeeper, Job
 from pagedkv.engine.limits import Limits
@@ -72,10 +73,15 @@ class LLMEngine(FromEngineArgs):
         self._device = loaded.device
         self._tokenizer = loaded.tokenizer
         self._limits = limits = Limits.choose(settings, loaded.device, loaded.model)
+        if settings.deterministic:
+            from pagedkv.engine.deterministic.choice import make_deterministic
+
+            sizes = {shape.num_tokens for shape in Buckets(limits).largest_first()}
+            loaded = make_deterministic(loaded, settings, limits, sizes)
         self._masker = Masker(loaded)
         self._intake = Intake(loaded, settings, limits, self._masker)
 
-        runner = Runner(loaded, limits, AttentionPolicy(loaded, limits, settings))
+        runner = Runner(loaded, limits, settings, AttentionPolicy(loaded, limits, settings))
         used_bytes = max(0, allocated_bytes() - others_bytes)
         num_blocks = start_runner(runner, loaded, settings, limits, used_bytes)
         self._runner: Runner | None = runner

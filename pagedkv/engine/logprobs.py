@@ -1,4 +1,4 @@
-"""Log-probabilities of the raw logits, before any penalty, temperature or filter."""
+"""Log-probabilities of given tokens and of the likeliest ones, from logits."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -32,11 +32,17 @@ class LogprobTensors(NamedTuple):
         return entry
 
 
-def token_logprobs(logits: torch.Tensor, token_ids: torch.Tensor, count: int) -> LogprobTensors:
+Score = Callable[[torch.Tensor, torch.Tensor, int], LogprobTensors]
+"""What `token_logprobs` does, for a chunk of lines."""
+
+
+def token_logprobs(
+    logits: torch.Tensor, token_ids: torch.Tensor, count: int, score: Score | None = None
+) -> LogprobTensors:
     """Score `token_ids` [lines] and the `count` likeliest tokens of each line, with no sync."""
     size = max(1, CHUNK_ELEMENTS // logits.shape[1])
     chunks = zip(logits.split(size), token_ids.split(size), strict=True)
-    return _join([_score(chunk, ids, count) for chunk, ids in chunks])
+    return _join([(score or _score)(chunk, ids, count) for chunk, ids in chunks])
 
 
 def prompt_logprobs(
@@ -44,11 +50,14 @@ def prompt_logprobs(
     hidden: torch.Tensor,
     next_token_ids: torch.Tensor,
     count: int,
+    score: Score | None = None,
 ) -> LogprobTensors:
     """Score the token that follows each line of `hidden`, never holding all lines' logits."""
     size = PROMPT_CHUNK_TOKENS
     chunks = zip(hidden.split(size), next_token_ids.split(size), strict=True)
-    return _join([token_logprobs(compute_logits(chunk), ids, count) for chunk, ids in chunks])
+    return _join(
+        [token_logprobs(compute_logits(chunk), ids, count, score) for chunk, ids in chunks]
+    )
 
 
 def _score(logits: torch.Tensor, token_ids: torch.Tensor, count: int) -> LogprobTensors:

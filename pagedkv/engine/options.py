@@ -17,6 +17,7 @@ KV_CACHE_DTYPES = ("auto", "fp8", "fp8_e4m3")
 GENERATION_CONFIGS = (None, "auto", "vllm")
 LOAD_FORMATS = ("auto", "safetensors", "dummy")
 MODEL_IMPLS = ("auto", "native", "transformers", "vllm")  # vLLM's name for native is "vllm"
+LOGPROBS_MODES = ("raw_logprobs", "processed_logprobs")
 
 MAX_GIB = 2**30
 
@@ -24,6 +25,7 @@ _CHOICES: keywords.Harmless = {
     "kv_cache_dtype": KV_CACHE_DTYPES,
     "load_format": LOAD_FORMATS,
     "generation_config": GENERATION_CONFIGS,
+    "logprobs_mode": LOGPROBS_MODES,
     "model_impl": MODEL_IMPLS,
     "quantization": (None, "fp8"),
 }
@@ -68,6 +70,8 @@ class EngineOptions:
     enforce_eager: bool = False
     async_scheduling: bool | None = None
     max_logprobs: int = 20
+    logprobs_mode: str = "raw_logprobs"
+    deterministic: bool = False
     seed: int = 0
     use_tqdm_on_load: bool = True
     generation_config: str | None = None
@@ -113,6 +117,7 @@ class EngineOptions:
             "share_prefixes",
             "enforce_eager",
             "async_scheduling",
+            "deterministic",
             "allow_special_tokens_in_messages",
         ):
             if not isinstance(getattr(self, name), bool | None):
@@ -136,6 +141,11 @@ class EngineOptions:
         if not isinstance(self.sampled_attention, SampledAttention | None):
             raise InvalidArgumentError(
                 f"sampled_attention must be a SampledAttention, not {self.sampled_attention!r}"
+            )
+        if self.deterministic and self.sampled_attention is not None:
+            raise InvalidArgumentError(
+                "deterministic=True is not possible with sampled_attention, which estimates in "
+                "decode what prefill computes exactly"
             )
         as_share("max_pinned_share", self.max_pinned_share)
         self._check_tiers()

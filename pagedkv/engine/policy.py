@@ -30,6 +30,7 @@ class AttentionPolicy:
     def __init__(self, loaded: LoadedModel, limits: Limits, options: EngineOptions) -> None:
         self.backend = _resolve_backend(options, loaded.device)
         self.sampled = options.sampled_attention
+        self.is_invariant = options.deterministic
         kv_dtype = options.kv_dtype(loaded.dtype)
         self.layout = layout = Layout(read_layer_specs(loaded.model), limits, kv_dtype)
         if layout.states and options.enable_prefix_caching and self.backend not in OWN_BACKENDS:
@@ -49,6 +50,7 @@ class AttentionPolicy:
         most_shared_blocks = (limits.max_num_seqs - 1) * limits.max_blocks_per_seq
         self.may_share = (
             options.share_prefixes
+            and not self.is_invariant
             and bool(layout.attention)
             and self.backend == "triton"
             and most_shared_blocks >= self._min_shared_blocks
@@ -72,7 +74,7 @@ class AttentionPolicy:
         self, window: int | None, *, share_prefixes: bool, layer: int = 0
     ) -> DecodePlan | None:
         """Made when first asked for, since only a call knows its window. Like layers have one."""
-        if self.backend != "triton":
+        if self.backend != "triton" or self.is_invariant:
             return None
         spec, (group, chunk) = self.layout.attention[layer], self.sources[layer]
         sizes = spec.num_heads, spec.num_kv_heads, spec.head_dim, spec.value_dim
@@ -99,5 +101,9 @@ def _resolve_backend(options: EngineOptions, device: torch.device) -> str:
     if options.sampled_attention is not None and backend not in OWN_BACKENDS:
         raise BackendError(
             f"sampled_attention needs attention_backend 'triton' or 'torch', not {backend!r}"
+        )
+    if options.deterministic and backend not in OWN_BACKENDS:
+        raise BackendError(
+            f"deterministic=True needs attention_backend 'triton' or 'torch', not {backend!r}"
         )
     return backend

@@ -13,16 +13,16 @@ from pagedkv.engine.blocks import Blocks, make_blocks
 from pagedkv.engine.graphs import Buckets, Graphs
 from pagedkv.engine.inputs import Shape
 from pagedkv.engine.limits import Limits
-from pagedkv.engine.logprobs import PROMPT_CHUNK_TOKENS, LogprobTensors, prompt_logprobs
+from pagedkv.engine.logprobs import PROMPT_CHUNK_TOKENS, LogprobTensors
 from pagedkv.engine.model import LoadedModel
 from pagedkv.engine.model.decoder import Decoder
 from pagedkv.engine.modes import overrides
+from pagedkv.engine.options import EngineOptions
 from pagedkv.engine.policy import AttentionPolicy
 from pagedkv.engine.request import Request
 from pagedkv.engine.rows import DeviceRows
 from pagedkv.engine.sampling.rows import Masks, RowSetup
-from pagedkv.engine.sampling.sampler import Sampler
-from pagedkv.engine.scoring import PromptScores, Scorer
+from pagedkv.engine.scoring import PromptScores, Scorer, make_sampler
 from pagedkv.engine.states import RowStates
 from pagedkv.errors import InvalidArgumentError
 from pagedkv.scheduler import Admission, Step
@@ -59,11 +59,12 @@ class Runner:
         self,
         loaded: LoadedModel,
         limits: Limits,
+        options: EngineOptions,
         policy: AttentionPolicy,
         stream: torch.cuda.Stream | None = None,
     ) -> None:
         """The cache has one block until `start`, so that the rest can be measured first."""
-        self._model = loaded.model
+        self._model = loaded.stand_in or loaded.model
         self._device = loaded.device
         self._limits = limits
         self._policy = policy
@@ -84,10 +85,8 @@ class Runner:
             self._rows = DeviceRows(
                 limits, self._device, use_triton=use_triton, num_groups=layout.num_tables
             )
-            self._sampler = Sampler(
-                limits.max_num_seqs, self._model.vocab_size, device=self._device
-            )
-        self._scorer = Scorer(self._model, self._rows)
+            self._sampler = make_sampler(limits.max_num_seqs, self._model, self._device, options)
+        self._scorer = Scorer(self._model, self._rows, self._sampler, options)
 
     @property
     def stream(self) -> torch.cuda.Stream | None:
@@ -110,7 +109,7 @@ class Runner:
             self._forward(Shape(limits.max_num_seqs, limits.max_num_seqs, is_decode=True))
             lines = hidden[:PROMPT_CHUNK_TOKENS]
             next_tokens = tokens[:1].expand(len(lines))
-            prompt_logprobs(self._model.compute_logits, lines, next_tokens, max_logprobs)
+            self._scorer.score_states(lines, next_tokens, max_logprobs)
 
     def start(self, num_blocks: int, *, use_graphs: bool) -> None:
         """Allocate the cache, and compile and capture whatever a step can need."""

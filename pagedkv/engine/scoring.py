@@ -3,13 +3,16 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from pagedkv.engine.logprobs import LogprobTensors, prompt_logprobs, token_logprobs
+from pagedkv.engine.logprobs import LogprobTensors, Score, prompt_logprobs, token_logprobs
 from pagedkv.engine.model import Model
+from pagedkv.engine.options import EngineOptions
 from pagedkv.engine.request import Request
 from pagedkv.engine.rows import DeviceRows
 from pagedkv.engine.sampling.params import first_scored
+from pagedkv.engine.sampling.sampler import Sampler
 from pagedkv.scheduler import Admission, Step
 
 
@@ -26,12 +29,33 @@ class PromptScores(NamedTuple):
         self.request.state.add_prompt_logprobs(self.start, entries)
 
 
+def make_sampler(
+    num_rows: int, model: Model, device: torch.device, options: EngineOptions
+) -> Sampler:
+    """One that gives a `Scorer` what these options need."""
+    return Sampler(
+        num_rows,
+        model.vocab_size,
+        device=device,
+        keeps_scores=options.logprobs_mode == "processed_logprobs",
+        batch_invariant=options.deterministic,
+    )
+
+
 class Scorer:
     """Knows which rows want logprobs. Its results are on their way to the host."""
 
-    def __init__(self, model: Model, rows: DeviceRows) -> None:
+    def __init__(
+        self, model: Model, rows: DeviceRows, sampler: Sampler, options: EngineOptions
+    ) -> None:
         self._model = model
         self._rows = rows
+        self._processed = sampler.scores
+        self._score: Score | None = None
+        if options.deterministic:
+            from pagedkv.engine.deterministic.logprobs import score
+
+            self._score = score
         self._counts: dict[int, int] = {}
         self._prompts: dict[int, Request] = {}
 
@@ -56,8 +80,14 @@ class Scorer:
         }
         if not wanted:
             return None
-        lines = max(wanted) + 1
-        return token_logprobs(logits[:lines], tokens[:lines], max(wanted.values())).to_host()
+        if self._processed is not None:
+            logits = self._processed
+        lines, count = max(wanted) + 1, max(wanted.values())
+        return token_logprobs(logits[:lines], tokens[:lines], count, self._score).to_host()
+
+    def score_states(self, hidden: Tensor, next_token_ids: Tensor, count: int) -> LogprobTensors:
+        compute_logits = self._model.compute_logits
+        return prompt_logprobs(compute_logits, hidden, next_token_ids, count, self._score)
 
     def score_prompts(self, step: Step, hidden: Tensor) -> Iterator[PromptScores]:
         if not self._prompts:
@@ -74,8 +104,7 @@ class Scorer:
                 del self._prompts[row]
             if start < stop:
                 first = step.query_starts[entry] + start - after
-                logprobs = prompt_logprobs(
-                    self._model.compute_logits,
+                logprobs = self.score_states(
                     hidden[first : first + stop - start],
                     self._rows.tokens(row, start, stop),
                     request.params.prompt_logprobs or 0,

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pagedkv.engine.experts import kernels
 from pagedkv.engine.experts.values import Choices, ClampedGate, Experts, Routing
-from pagedkv.engine.layers import Norm, tiles
+from pagedkv.engine.layers import Matrix, Norm, tiles
 from pagedkv.engine.layers.fused import MATVEC_MAX_COLUMNS, launch, silu_multiply
 from pagedkv.gpu import runtime
 
@@ -86,7 +86,7 @@ def expert_parts(x: Tensor, choices: Choices, experts: Experts, norm: Norm | Non
     x, gating = x.contiguous(), _gating(experts)
     (num_tokens, num_choices), (num_rows, _) = choices.experts.shape, experts.shape(experts.gate_up)
     inner = x.new_empty(num_tokens * num_choices, num_rows // 2 if gating.kind else num_rows)
-    if num_tokens == 1 and not experts.is_transposed:
+    if num_tokens == 1 and not (experts.is_transposed or experts.is_invariant):
         _up(x, choices, experts, norm, inner, gating)
         return _down(gating.finish(inner), choices, experts)
     assert norm is None
@@ -128,16 +128,20 @@ def grouped_matmul(
     block_m, x_scales = pairs_per_tile(num_tokens, num_choices, num_experts), None
     if x.dtype == torch.float32:  # no tensor cores, and a full tile would not fit the registers
         block_m = min(block_m, MAX_BLOCK_M // 4)
-    if matrix.rounds_inputs and block_m > MIN_BLOCK_M:
+    card = runtime.hardware(x.device)
+    if experts.is_invariant:
+        block_m = _invariant_pairs(block_m, matrix, card)
+    if matrix.rounds_inputs and (block_m > MIN_BLOCK_M or experts.is_invariant):
         from pagedkv.engine.quantization.products import quantise
 
         x, x_scales = quantise(x)
-    card = runtime.hardware(x.device)
     tile = choose_tile(block_m, x, matrix.weight, card)
     constants = matrix.constants() | {"K": num_columns} | tile.constants()
     is_plain = x.dtype == matrix.weight.dtype and constants["SCALE_BLOCKS"] == 1
     if card.capability == 90 and block_m == MAX_BLOCK_M and is_plain:
         constants["maxnreg"] = REGISTERS_FOR_TWO
+    if experts.is_invariant:  # it may fuse otherwise for each tile
+        constants["enable_fp_fusion"] = False
     # Each expert that has a pair may end in a partly filled tile.
     num_pairs = num_tokens * num_choices
     max_tiles = (num_pairs + min(num_experts, num_pairs) * (block_m - 1)) // block_m
@@ -163,6 +167,14 @@ def pairs_per_tile(num_tokens: int, num_choices: int, num_experts: int) -> int:
     size = tiles.bucket(num_tokens)
     share = triton.next_power_of_2(triton.cdiv(2 * size * num_choices, num_experts))
     return min(max(share, MIN_BLOCK_M), MAX_BLOCK_M, size)
+
+
+def _invariant_pairs(block_m: int, matrix: Matrix, card: runtime.Hardware) -> int:
+    """Only Hopper is known to sum alike in all tiles, and the least widens fp8 in another way."""
+    if card.capability != 90:
+        return 2 * MIN_BLOCK_M
+    widens = matrix.scales is not None and not matrix.rounds_inputs
+    return max(block_m, 2 * MIN_BLOCK_M) if widens else block_m
 
 
 def choose_tile(block_m: int, x: Tensor, weight: Tensor, card: runtime.Hardware) -> tiles.Tile:

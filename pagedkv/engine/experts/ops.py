@@ -23,7 +23,8 @@ class Mixture(NamedTuple):
         self, update: Tensor, residual: Tensor, norm: Norm, slots: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         code = implementation(residual.device)
-        if len(residual) == 1:  # the products normalise for themselves, which saves a kernel
+        if len(residual) == 1 and not self.experts.is_invariant:
+            # The products normalise for themselves, which saves a kernel.
             logits, total = self.router.after_norm(update, residual, norm)
             choices = code.choose(logits[None], self.routing, slots)
             return code.expert_parts(total, choices, self.experts, norm), total

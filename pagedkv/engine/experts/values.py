@@ -31,6 +31,7 @@ class Experts(NamedTuple):
     # From gate_up's outputs to down's inputs, if that is not SiLU(gates) * values.
     activation: Callable[[Tensor], Tensor] | None = None
     is_transposed: bool = False  # then both are [experts * inputs, outputs], and have no scales
+    is_invariant: bool = False  # a token gets the same bits among any number of others
 
     def shape(self, matrix: Matrix) -> tuple[int, int]:
         """The outputs and inputs of one expert."""

@@ -53,6 +53,7 @@ def identify(loaded: LoadedModel, options: EngineOptions, layout: Layout) -> Ide
         "dtype": dtype_name(loaded.dtype),
         "kv_cache_dtype": dtype_name(layout.kv_dtype),
         "sampled_attention": "off" if sampled is None else repr(sampled),
+        **({"deterministic": loaded.arithmetic} if loaded.arithmetic else {}),
         "layers": _digest([_given_fields(spec) for spec in layout.specs]),
         "config": _digest(settings),
         "weights": digest_tensors(tensors),

@@ -73,11 +73,13 @@ def matvec(
     return out
 
 
-def matmul(x: Tensor, projection: Dense, *, may_split: bool = False) -> Tensor:
+def matmul(
+    x: Tensor, projection: Dense, *, may_split: bool = False, tile: tiles.Tile | None = None
+) -> Tensor:
     """Project a few tokens into [parts, tokens, outputs]. Several parts are kept in float32."""
     num_tokens, (num_rows, num_columns) = len(x), projection.weight.shape
     card = runtime.hardware(x.device)
-    tile = tiles.choose_tile(num_tokens, projection.weight, card, may_split=may_split)
+    tile = tile or tiles.choose_tile(num_tokens, projection.weight, card, may_split=may_split)
     dtype = torch.float32 if tile.num_parts > 1 else x.dtype
     out = x.new_empty(tile.num_parts, num_tokens, num_rows, dtype=dtype)
     launch(
@@ -96,7 +98,7 @@ def matmul(x: Tensor, projection: Dense, *, may_split: bool = False) -> Tensor:
     return out
 
 
-def gated_matmul(x: Tensor, projection: Dense) -> Tensor:
+def gated_matmul(x: Tensor, projection: Dense, *, rounds: bool = False) -> Tensor:
     num_tokens, (num_rows, num_columns) = len(x), projection.weight.shape
     card = runtime.hardware(x.device)
     tile = tiles.choose_tile(num_tokens, projection.weight, card, may_split=False)
@@ -110,6 +112,7 @@ def gated_matmul(x: Tensor, projection: Dense) -> Tensor:
         out,
         *out.shape,
         num_columns,
+        ROUNDS=rounds,
         **tile.constants(),
     )
     return out

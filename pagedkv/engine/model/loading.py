@@ -39,6 +39,8 @@ class LoadedModel(NamedTuple):
     eos_token_ids: tuple[int, ...]
     device: torch.device
     dtype: torch.dtype
+    stand_in: Model | None = None  # runs in its place, over the same weights
+    arithmetic: str | None = None  # if the bits of its results are promised: what they depend on
 
 
 class _Source(NamedTuple):

@@ -96,6 +96,7 @@ def choose_tokens(
     VOCAB: tl.constexpr,
     TILES: tl.constexpr,  # the number of tiles, rounded up to a power of two
     BLOCK: tl.constexpr,
+    KEEPS_SCORES: tl.constexpr,  # leave those of all tokens in `candidate_scores`
     PDL: tl.constexpr,
 ) -> None:
     """Choose one line's token and advance its row."""
@@ -123,6 +124,7 @@ def choose_tokens(
     best = _finite(tl.max(tile_best))
     tile_scores = (tile_best - best) * inverse_temperature
 
+    floor = tl.full((), -INFINITY, tl.float32)
     if tl.load(settings + IS_FILTERED) != 0:
         scores, ids = candidate_scores + line * VOCAB, candidate_ids + line * VOCAB
         mass = tl.sum(tile_mass * tl.exp(tile_scores))
@@ -140,11 +142,31 @@ def choose_tokens(
             values + tl.where(is_random, _noise(key, token_ids), 0.0), 0
         )
 
+    if KEEPS_SCORES:
+        _store_scores(source, settings, best, floor, candidate_scores + line * VOCAB, VOCAB)
     tl.debug_barrier()  # every thread has read the state that changes now
     tl.store(tokens + line, token)
     tl.store(settings + POSITION, position + 1)
     if tl.load(settings + IS_ADJUSTED) != 0:
         tl.atomic_add(marks + token, COUNT_ONE, sem="relaxed")
+
+
+@triton.jit
+def _store_scores(
+    source: tl.tuple,
+    settings: tl.tensor,
+    best: tl.tensor,
+    floor: tl.tensor,
+    scores: tl.tensor,
+    VOCAB: tl.constexpr,
+) -> None:
+    inverse_temperature = _load_float(settings + INVERSE_TEMPERATURE)
+    floor = tl.where(tl.load(settings + TOP_K) == 1, 0.0, floor)  # such a row is run as greedy
+    tl.debug_barrier()  # every thread has read the candidates that lie there
+    for start in range(0, VOCAB, TILE):
+        token_ids = start + tl.arange(0, TILE)
+        score = (_load_logits(source, settings, token_ids, VOCAB) - best) * inverse_temperature
+        tl.store(scores + token_ids, tl.where(score >= floor, score, -INFINITY), token_ids < VOCAB)
 
 
 @triton.jit

@@ -15,13 +15,19 @@ CHOICE_BLOCK = 4096
 class KernelSampler:
     """Owns the scratch space, which never moves, so that captured graphs stay valid."""
 
-    def __init__(self, tables: RowTables) -> None:
+    def __init__(self, tables: RowTables, keeps_scores: bool, always_masks: bool) -> None:
         self._tables = tables
         self._num_tiles = triton.cdiv(tables.vocab_size, layout.TILE)
         shape = (len(tables.settings), self._num_tiles, 2)
         self._summaries = torch.empty(shape, dtype=torch.float32, device=tables.device)
         self._candidate_scores = torch.empty_like(tables.marks, dtype=torch.float32)
         self._candidate_ids = torch.empty_like(tables.marks)
+        # Candidates are done with once the token is drawn. A line that never samples stays finite.
+        self.scores = self._candidate_scores.zero_() if keeps_scores else None
+        self._no_masks: Masks | tuple[None, None] = None, None
+        if always_masks:  # so that all steps run one compilation, whose sums have one order
+            bits = tables.settings.new_zeros(1, triton.cdiv(tables.vocab_size, 32))
+            self._no_masks = Masks(bits, bits.new_full((len(tables.settings),), -1))
 
     def __call__(
         self, logits: torch.Tensor, rows: torch.Tensor, masks: Masks | None
@@ -31,7 +37,13 @@ class KernelSampler:
             logits = logits.contiguous()
         tokens = torch.empty(batch, dtype=torch.int64, device=device)
         state = (tables.settings, tables.marks, tables.biases, self._summaries)
-        arguments = (logits, logits.stride(0), rows.contiguous(), *state, *(masks or (None, None)))
+        arguments = (
+            logits,
+            logits.stride(0),
+            rows.contiguous(),
+            *state,
+            *(masks or self._no_masks),
+        )
         constants = {
             "VOCAB": tables.vocab_size,
             "PDL": runtime.hardware(device).has_pdl,
@@ -55,6 +67,7 @@ class KernelSampler:
             tokens,
             TILES=triton.next_power_of_2(self._num_tiles),
             BLOCK=min(CHOICE_BLOCK, triton.next_power_of_2(tables.vocab_size)),
+            KEEPS_SCORES=self.scores is not None,
             num_warps=CHOICE_WARPS,
             **constants,
         )

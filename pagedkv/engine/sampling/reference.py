@@ -15,8 +15,9 @@ _LOW_32 = 2**32 - 1
 
 
 class TorchSampler:
-    def __init__(self, tables: RowTables) -> None:
+    def __init__(self, tables: RowTables, keeps_scores: bool) -> None:
         self._tables = tables
+        self.scores = torch.zeros_like(tables.marks, dtype=torch.float32) if keeps_scores else None
 
     def __call__(
         self, logits: torch.Tensor, rows: torch.Tensor, masks: Masks | None
@@ -35,6 +36,9 @@ class TorchSampler:
         logits.nan_to_num_(-math.inf, math.inf, -math.inf).clamp_(max=layout.LARGEST_LOGIT)
         if masks is not None:
             _apply_masks(logits, masks.bits, masks.indices[lines])
+        if self.scores is not None:
+            for line, values, own in zip(lines.tolist(), logits, settings, strict=True):
+                self.scores[line] = _processed(values, own)
         chosen = _choose(logits, settings)
 
         self._tables.settings[rows, Column.POSITION] += 1
@@ -82,6 +86,17 @@ def _choose(logits: torch.Tensor, settings: torch.Tensor) -> torch.Tensor:
         noisy = scores[line, survivors] + noise(settings[line, None], survivors[None])[0]
         tokens[line] = survivors[noisy.argmax()]
     return tokens
+
+
+def _processed(logits: torch.Tensor, settings: torch.Tensor) -> torch.Tensor:
+    """One line's scores, with -inf for the tokens that its filters rule out."""
+    best = logits.max().nan_to_num(neginf=0)
+    scores = (logits - best) * settings.view(torch.float32)[Column.INVERSE_TEMPERATURE]
+    is_filtered = settings[Column.IS_FILTERED] or settings[Column.TOP_K] == 1
+    if not is_filtered or scores.max() == -math.inf:
+        return scores
+    survivors = _filter(scores, settings)
+    return torch.full_like(scores, -math.inf).index_copy_(0, survivors, scores[survivors])
 
 
 def _draw_by_tile(scores: torch.Tensor, settings: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """Choose the next token of each running completion, without the host's help."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -9,6 +10,9 @@ from pagedkv.engine.sampling.layout import Column
 from pagedkv.engine.sampling.rows import Masks, RowSetup, RowTables
 from pagedkv.errors import InvalidArgumentError
 from pagedkv.gpu import runtime
+
+if TYPE_CHECKING:
+    from pagedkv.engine.sampling.launch import KernelSampler
 
 
 class Sampler:
@@ -25,20 +29,28 @@ class Sampler:
         *,
         device: torch.device | str,
         use_triton: bool | None = None,
+        keeps_scores: bool = False,
+        batch_invariant: bool = False,
     ) -> None:
-        """By default a GPU uses the kernels. Only they can be captured in a CUDA graph."""
+        """By default a GPU uses the kernels. Only they can be captured in a CUDA graph.
+
+        With `keeps_scores`, each call leaves in `scores` the logits that each line's token was
+        drawn from: after penalties, masks and the temperature, and -inf where a filter ruled out.
+        With `batch_invariant`, a line is rounded alike whether or not another has a mask.
+        """
         device = torch.device(device)
         if use_triton is None:
             use_triton = runtime.has_triton(device)
         self._num_rows = num_rows
         self._tables = RowTables(num_rows, vocab_size, device)
-        self._sample: Callable[[torch.Tensor, torch.Tensor, Masks | None], torch.Tensor]
+        self._sample: KernelSampler | reference.TorchSampler
         if use_triton:
-            from pagedkv.engine.sampling.launch import KernelSampler
+            from pagedkv.engine.sampling import launch
 
-            self._sample = KernelSampler(self._tables)
+            self._sample = launch.KernelSampler(self._tables, keeps_scores, batch_invariant)
         else:
-            self._sample = reference.TorchSampler(self._tables)
+            self._sample = reference.TorchSampler(self._tables, keeps_scores)
+        self.scores = self._sample.scores
 
     def admit(self, setups: Sequence[RowSetup]) -> None:
         """Hand rows to completions. Steps that are already queued still see the old state."""

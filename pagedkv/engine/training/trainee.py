@@ -87,7 +87,8 @@ class Trainee:
         """The graphs are captured again, since they hold the addresses of the old memory."""
         loaded, limits, options = self._loaded, self._limits, self._options
         self._fetch_weights()
-        runner = Runner(loaded, limits, AttentionPolicy(loaded, limits, options), self._stream)
+        policy = AttentionPolicy(loaded, limits, options)
+        runner = Runner(loaded, limits, options, policy, self._stream)
         try:
             runner.start(self._num_blocks, use_graphs=not options.enforce_eager)
         except BaseException:

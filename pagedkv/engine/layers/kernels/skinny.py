@@ -167,6 +167,7 @@ def gated_matmul_kernel(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     PDL: tl.constexpr,
+    ROUNDS: tl.constexpr,  # gates and values, as if they had been stored
 ) -> None:
     """A program for each block of tokens and block of gates, with the values of those gates."""
     first_token = tl.program_id(0) * BLOCK_M
@@ -186,4 +187,6 @@ def gated_matmul_kernel(
 
     if bias_ptr is not None:
         out += tl.load(bias_ptr + rows).to(tl.float32)[:, None]
+    if ROUNDS:
+        out = out.to(out_ptr.dtype.element_ty).to(tl.float32)
     store_transposed(out_ptr, gate_runs(out), first_token, num_tokens, N)
