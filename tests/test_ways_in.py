@@ -24,6 +24,7 @@ def programs(page):
         ("kernels.md", "available_backends"),
         ("models.md", "class Tiny"),
         ("engine.md", "asyncio"),
+        ("deterministic.md", "alone"),
     ],
 )
 def test_the_page_runs(page, word):

@@ -37,7 +37,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--scale", type=float, default=1, help="the share of requests and of their tokens to keep")
     add("--output", type=Path, help="by default a file in bench/results, named for the card")
     args = parser.parse_args()
-    if "vllm" in args.engines and importlib.util.find_spec("vllm") is None:
+    if {"vllm", "vllm-invariant"} & {*args.engines} and importlib.util.find_spec("vllm") is None:
         parser.error("vLLM is not installed: install it, or pass --engines pagedkv")
     return args
 
@@ -60,8 +60,8 @@ def main() -> None:
     settings = {name: vars(args)[name] for name in DEFAULTS}
     record = {"format": FORMAT, **settings, "runs": runs}
     for name, engine in itertools.product(args.models, args.engines):
-        if engine == "pagedkv-transformers" and not models.has_decoder(name):
-            continue  # it is what "pagedkv" runs
+        if engine not in ("pagedkv", "vllm") and not models.has_decoder(name):
+            continue  # "pagedkv" runs it in transformers' code, and modes are compared on Qwen3
         folder = MODELS / name
         folder.mkdir(parents=True, exist_ok=True)
         models.write_folder(name, folder)

@@ -14,7 +14,7 @@ def join(records: list[Json]) -> Json:
     }
     settings: Json = {}
     for run, record in latest.values():
-        for name in "scale", "peer_options" if run["engine"] == "vllm" else "options":
+        for name in "scale", "peer_options" if run["engine"].startswith("vllm") else "options":
             if settings.setdefault(name, record[name]) != record[name]:
                 raise ValueError(f"the runs differ in {name}: {settings[name]} and {record[name]}")
     return {"format": FORMAT, **DEFAULTS | settings, "runs": [run for run, _ in latest.values()]}

@@ -65,6 +65,23 @@ def route(record: Json) -> str:
     return _table(rows)
 
 
+def deterministic(record: Json) -> str:
+    rows = [["Case", "deterministic", "of the default", "vLLM, invariant", "of its default"]]
+    for case in OFFLINE:
+        rates = {
+            (run["engine"], run["model"]): run[case]["tokens_per_s"]
+            for run in record["runs"]
+            if case in run
+        }
+        for run in _runs(record, "pagedkv-deterministic", case):
+            rows.append([f"{run['model']}, {case}"])
+            for mode, default in ("pagedkv-deterministic", "pagedkv"), ("vllm-invariant", "vllm"):
+                rate, usual = (rates.get((engine, run["model"])) for engine in (mode, default))
+                rows[-1].append(f"{rate:,.0f}" if rate else "not run")
+                rows[-1].append(f"{rate / usual:.0%}" if rate and usual else "")
+    return _table(rows)
+
+
 def online(record: Json) -> str:
     rows = [["Model", "requests/s", "first token p50", "p99", "between tokens p50", "p99"]]
     for run in _runs(record, "pagedkv", "online"):
@@ -97,7 +114,8 @@ def resources(record: Json) -> str:
 
 
 BLOCKS: dict[str, Callable[[Json], str]] = {
-    block.__name__: block for block in (machine, offline, route, online, shared, resources)
+    block.__name__: block
+    for block in (machine, offline, route, deterministic, online, shared, resources)
 }
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import os
 import time
 from pathlib import Path
 from typing import Any
@@ -49,9 +50,11 @@ def run_pagedkv(name: str, folder: Path, args: argparse.Namespace, born: float) 
 
 def run_route(name: str, folder: Path, args: argparse.Namespace, born: float) -> Json:
     """pagedkv in transformers' code, for a model that it would run in its own decoder."""
-    options = args.options | {"model_impl": "transformers"}
-    changes = {"options": options, "cases": list(_offline_cases(args))}
-    return run_pagedkv(name, folder, argparse.Namespace(**vars(args) | changes), born)
+    return run_pagedkv(name, folder, _offline_with(args, model_impl="transformers"), born)
+
+
+def run_deterministic(name: str, folder: Path, args: argparse.Namespace, born: float) -> Json:
+    return run_pagedkv(name, folder, _offline_with(args, deterministic=True), born)
 
 
 def run_vllm(name: str, folder: Path, args: argparse.Namespace, born: float) -> Json:
@@ -67,7 +70,23 @@ def run_vllm(name: str, folder: Path, args: argparse.Namespace, born: float) -> 
     return results
 
 
-ENGINES = {"pagedkv": run_pagedkv, "pagedkv-transformers": run_route, "vllm": run_vllm}
+def run_vllm_invariant(name: str, folder: Path, args: argparse.Namespace, born: float) -> Json:
+    os.environ["VLLM_BATCH_INVARIANT"] = "1"  # each run has a process of its own
+    return run_vllm(name, folder, args, born)
+
+
+ENGINES = {
+    "pagedkv": run_pagedkv,
+    "pagedkv-transformers": run_route,
+    "pagedkv-deterministic": run_deterministic,
+    "vllm": run_vllm,
+    "vllm-invariant": run_vllm_invariant,
+}
+
+
+def _offline_with(args: argparse.Namespace, **options: Any) -> argparse.Namespace:
+    changes = {"options": args.options | options, "cases": list(_offline_cases(args))}
+    return argparse.Namespace(**vars(args) | changes)
 
 
 def _offline_cases(args: argparse.Namespace) -> dict[str, workloads.Workload]:

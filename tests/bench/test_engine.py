@@ -64,6 +64,14 @@ def test_the_route_is_published_beside_our_decoder(tmp_path, monkeypatch):
     assert f"0.50{report.TIMES}" in report.fill(page, {"runs": both})
 
 
+def test_each_engines_mode_is_published_beside_its_default():
+    rates = {"pagedkv": 200, "pagedkv-deterministic": 190, "vllm": 100, "vllm-invariant": 30}
+    both = [{"engine": e, "model": "a", "single": {"tokens_per_s": r}} for e, r in rates.items()]
+    page = report.fill(PAGE.with_name("deterministic.md").read_text("utf-8"), {"runs": both})
+    assert set(rates) <= set(runs.ENGINES)
+    assert "|a,single|190|95%|30|30%|" in page.replace(" ", "")
+
+
 def test_separate_commands_join():
     def record(engine, mark, **settings):
         return report.DEFAULTS | settings | {"runs": [{"engine": engine, "model": "a", "x": mark}]}
