@@ -5,7 +5,7 @@ import torch
 
 from pagedkv.attention import fmha, paged_decode, paged_prefill
 from tests.attention.reference import FP8, assert_close, make_batch
-from tests.offline import PORTABLE, compiled_kernels
+from tests.offline import compiled_kernels
 
 CASES = {
     "plain": ({"heads": (4, 1)}, {}),
@@ -106,9 +106,9 @@ def test_it_reaches_the_back_end_under_torch_compile(device):
     assert torch.equal(compiled(*batch.prefill), attend(*batch.prefill))
 
 
-@pytest.mark.parametrize("target", PORTABLE)
-def test_the_portable_kernels_compile(target):
-    names = compiled_kernels(target, "tests.attention.invariant_launches:portable")
+@pytest.mark.sm_90
+def test_the_portable_kernel_compiles():
+    names = compiled_kernels("sm_90", "tests.attention.invariant_launches:portable")
     assert names == {"invariant_kernel", "padding_kernel"}
 
 

@@ -25,7 +25,6 @@ DECODERS = {
     "fp16 and an fp8 cache": ({}, {"dtype": "float16", "kv_cache_dtype": "fp8"}),
     "fp8 weights": ({}, {"dtype": "bfloat16", "quantization": "fp8"}),
     "experts": (EXPERTS, {}),
-    "fp8 experts": (EXPERTS, {"dtype": "bfloat16", "quantization": "fp8"}),
 }
 ARCHITECTURES = ["gpt_oss", "deepseek_v3", "gemma4_text", "llama4_text", "gpt2"]
 

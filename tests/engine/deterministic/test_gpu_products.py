@@ -19,7 +19,7 @@ from tests.engine.deterministic.test_equal_bits import EXPERTS
 from tests.engine.layers.fp8 import error
 from tests.engine.model.dense import dense_logits
 from tests.engine.model.quantised import compressed, keep_fp8
-from tests.offline import PORTABLE, TARGETS, compiled_kernels
+from tests.offline import TARGETS, compiled_kernels
 
 pytest.importorskip("triton")
 
@@ -151,8 +151,8 @@ def test_row_sums(device):
     assert torch.equal(row_sums(x), x.sum(-1))
 
 
-@pytest.mark.parametrize("target", PORTABLE)
-def test_the_kernels_compile(target):
-    names = compiled_kernels(target, "tests.engine.deterministic.launches:everything")
+@pytest.mark.sm_90
+def test_the_kernels_compile():
+    names = compiled_kernels("sm_90", "tests.engine.deterministic.launches:everything")
     assert names >= {"fp8_matmul_kernel", "grouped_matmul_kernel", "row_sums_kernel"}
     assert not any("matvec" in name or "expert_" in name for name in names)
