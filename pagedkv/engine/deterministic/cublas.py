@@ -21,11 +21,14 @@ class Settings(NamedTuple):
 
 # The first is torch's default, and so as fast as without the mode.
 CANDIDATES = (Settings("cublas", may_split=True), Settings("cublaslt", may_split=False))
+ALIGNMENT = 256  # bytes, up to which the choice depends on an address
 
 _lock = threading.Lock()
 
 
 def linear(x: Tensor, weight: Tensor, settings: Settings) -> Tensor:
+    if x.data_ptr() % ALIGNMENT or not x.is_contiguous():
+        x = x.clone(memory_format=torch.contiguous_format)
     with _lock, _applied(settings, weight.dtype):
         return functional.linear(x, weight)
 

@@ -37,7 +37,7 @@ class OrderedLinear(NamedTuple):
 
     def __call__(self, x: Tensor, *, gated: bool = False) -> Tensor:
         if settings := self.by_cublas.get(len(x)):
-            out = cublas.linear(x.contiguous(), self.weight, settings)
+            out = cublas.linear(x, self.weight, settings)
             return fused.silu_multiply(out) if gated else out
         if len(x) > (most := MAX_ELEMENTS // max(self.weight.shape)):
             return torch.cat([self(part, gated=gated) for part in x.split(most)])
