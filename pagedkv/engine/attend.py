@@ -94,6 +94,8 @@ class PagedAttend:
 
         paged = (*caches, keys.block_tables)
         if planned is None:
+            if self._shape.max_query_len:
+                options["max_query_len"] = self._shape.max_query_len
             return paged_prefill(q, *paged, keys.seq_lens, keys.query_starts, **options)
         if self.is_decode:
             return self._decode(layer, q, caches, keys, planned, options)

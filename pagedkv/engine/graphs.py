@@ -55,9 +55,9 @@ class Graphs:
         """
         pool = torch.cuda.graph_pool_handle()
         self._graphs: dict[Shape, tuple[torch.cuda.CUDAGraph, tuple[Tensor, ...]]] = {}
-        warm_kinds = set()
+        warm_kinds: set[object] = set()
         for shape in progress.counted("Compiling kernels and capturing graphs", shapes):
-            kind = shape.is_decode, shape.shares_prefixes
+            kind = shape if shape.max_query_len else (shape.is_decode, shape.shares_prefixes)
             if warm_each or kind not in warm_kinds:
                 forward(shape)
                 warm_kinds.add(kind)

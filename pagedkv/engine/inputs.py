@@ -12,6 +12,7 @@ class Shape(NamedTuple):
     num_entries: int
     is_decode: bool  # each entry has one token and samples
     shares_prefixes: bool = False  # decoding entries attend once to the blocks they have in common
+    max_query_len: int = 0  # in a step that looks ahead, whose entries are all short
 
 
 class ModelInputs(NamedTuple):
@@ -27,4 +28,4 @@ class ModelInputs(NamedTuple):
     sample_rows: Tensor  # [entries]; -1 for an entry that does not sample
     sample_indices: Tensor  # [entries]; the token whose logits the entry samples from
     sample_cells: Tensor  # [entries]; the cell that receives the sampled token
-    decode_lens: Tensor  # [entries]; as `seq_lens`, but 0 for a chunk of a prompt
+    decode_lens: Tensor  # [entries]; as `seq_lens` without guesses, but 0 for a prompt's chunk

@@ -22,11 +22,10 @@ from pagedkv.engine.model import load_model
 from pagedkv.engine.modes import loading_modes
 from pagedkv.engine.options import EngineOptions
 from pagedkv.engine.outputs import RequestOutput
-from pagedkv.engine.policy import AttentionPolicy
 from pagedkv.engine.pool import allocated_bytes, start_runner
 from pagedkv.engine.prompts import PromptType
 from pagedkv.engine.request import Request
-from pagedkv.engine.runner import Runner
+from pagedkv.engine.runner import Runner, new_runner
 from pagedkv.engine.sampling.params import SamplingParams
 from pagedkv.engine.stats import EngineStats
 from pagedkv.engine.training import Trainee
@@ -75,7 +74,7 @@ class LLMEngine(FromEngineArgs):
         self._masker = Masker(loaded)
         self._intake = Intake(loaded, settings, limits, self._masker)
 
-        runner = Runner(loaded, limits, AttentionPolicy(loaded, limits, settings))
+        runner = new_runner(loaded, limits, settings, None)
         used_bytes = max(0, allocated_bytes() - others_bytes)
         num_blocks = start_runner(runner, loaded, settings, limits, used_bytes)
         self._runner: Runner | None = runner
@@ -87,7 +86,7 @@ class LLMEngine(FromEngineArgs):
         )
         is_own = isinstance(model, str | os.PathLike)
         self._trainee: Trainee | None = Trainee(
-            loaded, limits, settings, runner, num_blocks, is_own=is_own
+            loaded, limits, settings, runner, num_blocks, is_own=is_own, new_runner=new_runner
         )
         self._keeper = CacheKeeper(loaded, settings, runner, self._tables, is_own=is_own)
         tidy = weakref.WeakMethod(self._tidy)  # so that a pin does not keep the engine's memory
@@ -267,7 +266,7 @@ class LLMEngine(FromEngineArgs):
             num_preemptions=totals.num_preemptions,
             num_prompt_tokens=totals.num_prompt_tokens,
             num_cached_tokens=totals.num_cached_tokens,
-            num_generated_tokens=totals.num_generated_tokens,
+            num_generated_tokens=totals.num_generated_tokens - self._loop.num_surplus_tokens,
             **self._keeper.stats(),
         )
 

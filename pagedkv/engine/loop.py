@@ -19,7 +19,7 @@ import random
 import reprlib
 import time
 from collections.abc import Collection, Iterator, Sequence
-from typing import cast
+from typing import Protocol, cast
 
 from pagedkv.engine.kv import CacheKeeper
 from pagedkv.engine.masking import Masker
@@ -30,6 +30,18 @@ from pagedkv.errors import InvalidArgumentError, PagedKVError
 from pagedkv.scheduler import NO_TOKEN, Scheduler, Step
 
 logger = logging.getLogger(__name__)
+
+
+class Pacer(Protocol):
+    """Decides how far steps look ahead."""
+
+    def choose(self, num_running: int) -> int:
+        """The next step's `num_lookahead`."""
+        ...
+
+    def observe(self, step: Step, counts: Sequence[int] | None, seconds: float) -> None:
+        """Hear how a step went that the runner has timed."""
+        ...
 
 
 class Loop:
@@ -43,7 +55,9 @@ class Loop:
         *,
         overlaps: bool,
         seed: int,
+        pacer: Pacer | None = None,
     ) -> None:
+        self._pacer = pacer
         self._scheduler = scheduler
         self._keeper = keeper
         self._masker = masker
@@ -59,6 +73,7 @@ class Loop:
         self._unreturned: dict[Request, RequestOutput] = {}
         self._unwanted: Sequence[Request] = ()
         self.fewest_free_blocks = scheduler.tables.num_blocks
+        self.num_surplus_tokens = 0  # committed in the same run as a stop string, and after it
 
     def unfinished(self) -> Collection[str]:
         self.recover()
@@ -111,6 +126,10 @@ class Loop:
     def advance(self, runner: Runner) -> None:
         """Launch what can be launched, and commit the oldest step."""
         while len(self._in_flight) < self._max_in_flight:
+            if self._pacer is not None:  # a mask is made on the host, from the token before it
+                self._scheduler.num_lookahead = (
+                    0 if self._constrained else self._pacer.choose(self._scheduler.num_running)
+                )
             step = self._keeper.schedule(self._scheduler)
             if step is None:
                 break
@@ -213,11 +232,18 @@ class Loop:
 
     def _commit(self, launched: LaunchedStep) -> None:
         tokens, logprobs = launched.wait(), launched.logprobs
+        counts = None if launched.counts is None else launched.counts.tolist()
+        if launched.seconds is not None and self._pacer is not None:
+            self._pacer.observe(launched.step, counts, launched.seconds())
         self._committing = launched.step
         for scores in launched.prompt_scores:
             scores.deliver()
-        for key, sample, token_id, reason, entry in self._scheduler.commit(launched.step, tokens):
+        updates = self._scheduler.commit(launched.step, tokens, counts=counts)
+        for key, sample, token_id, reason, entry in updates:
             request = cast(Request, key)
+            if counts and not request.state.is_running(sample):
+                self.num_surplus_tokens += 1
+                continue
             self._changed[request] = None
             if token_id == NO_TOKEN:
                 if request.on_computed is not None:

@@ -49,10 +49,12 @@ class DeviceRows:
         )
         self._block_tables = [self._zeros(num_rows, width) for _ in range(num_groups)]
         self._gather: Callable[[Tensor, Tensor, ModelInputs, int], None] = gather_inputs
+        self._settle: Callable[[Tensor, Tensor, int], None] = settle_lengths
+        self.keeps_cached_tokens = False  # no step reads them
         if use_triton:
             from pagedkv.engine import rows_kernel
 
-            self._gather = rows_kernel.gather_inputs
+            self._gather, self._settle = rows_kernel.gather_inputs, rows_kernel.settle_lengths
         self.upload(None)
 
     def upload(self, step: Step | None, *, samples: bool = True) -> None:
@@ -71,22 +73,35 @@ class DeviceRows:
         *_, rows, _indices, cells, _decode_lens = self._entries[:, : step.num_samples]
         return rows, cells
 
+    def settle(self, lengths: Tensor) -> None:
+        """Move the uploaded decodes from the host's bounds to the true `lengths` [rows]."""
+        self._settle(self._entries, lengths, self._limits.max_model_len)
+
     def gather(self, shape: Shape, group: int = 0) -> ModelInputs:
         """The inputs of the uploaded step, padded to `shape`. A CUDA graph can capture this."""
+        batch = self.inputs(shape, group)
+        self._gather(self._tokens, self._blocks[group], batch, self._limits.block_size)
+        return batch
+
+    def inputs(self, shape: Shape, group: int = 0) -> ModelInputs:
+        """The buffers that `gather` fills."""
         fields = self._token_ids, self._positions, self._slots[group]
         token_ids, positions, slots = (field[: shape.num_tokens] for field in fields)
         rows, seq_lens, _, *other_fields = self._entries[:, : shape.num_entries]
         query_starts = self._entries[2, : shape.num_entries + 1]
         tables = self._block_tables[group][: shape.num_entries]
-        batch = ModelInputs(
+        return ModelInputs(
             token_ids, positions, slots, tables, rows, seq_lens, query_starts, *other_fields
         )
-        self._gather(self._tokens, self._blocks[group], batch, self._limits.block_size)
-        return batch
 
     def append(self, sample_cells: Tensor, tokens: Tensor) -> None:
         """Put the tokens sampled for the first entries at the ends of their rows."""
         self._cells.index_put_((sample_cells[: len(tokens)],), tokens.int())
+
+    @property
+    def all_tokens(self) -> Tensor:
+        """[rows, max_model_len]. Past a sequence's end lie tokens of earlier ones."""
+        return self._tokens
 
     def tokens(self, row: int, start: int, stop: int) -> Tensor:
         return self._tokens[row, start:stop]
@@ -126,7 +141,7 @@ class DeviceRows:
             values.append(block)
         parts = [np.array([cells, values], np.int32)]
         for admission in step.admissions:
-            cached = admission.num_cached_tokens  # no step will read these tokens
+            cached = 0 if self.keeps_cached_tokens else admission.num_cached_tokens
             parts.append(_run(admission.row * length + cached, admission.token_ids[cached:]))
             parts.append(
                 _run(self._first_block_cell + admission.row * width, admission.block_table)
@@ -158,6 +173,16 @@ def gather_inputs(tokens: Tensor, blocks: Tensor, batch: ModelInputs, block_size
     batch.positions.copy_(position)
     batch.slots.copy_(slot.where(is_real, -1))
     torch.index_select(blocks, 0, batch.rows, out=batch.block_tables)
+
+
+def settle_lengths(entries: Tensor, lengths: Tensor, max_model_len: int) -> None:
+    """Rewrite the decodes' `seq_lens`, `decode_lens` and, if they sample, `sample_cells`."""
+    rows, seq_lens, _, sample_rows, _, sample_cells, decode_lens = entries[:, :-1]
+    decodes, length = decode_lens > 0, lengths[rows]
+    seq_lens.copy_((length + entries[2].diff() - 1).where(decodes, seq_lens))
+    cells = rows * max_model_len + length
+    sample_cells.copy_(cells.where(decodes & (sample_rows >= 0), sample_cells))
+    decode_lens.copy_(length * decodes)
 
 
 def _run(first_cell: int, values: Sequence[int]) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""`rows.gather_inputs` as one Triton kernel."""
+"""`rows.gather_inputs` and `rows.settle_lengths`, each as one Triton kernel."""
 
 import triton
 import triton.language as tl
@@ -6,6 +6,8 @@ from torch import Tensor
 
 from pagedkv.engine.inputs import ModelInputs
 from pagedkv.gpu import runtime
+
+SETTLE_TILE = 256
 
 
 def gather_inputs(tokens: Tensor, blocks: Tensor, batch: ModelInputs, block_size: int) -> None:
@@ -76,3 +78,44 @@ def _gather_inputs(
         table = tl.load(row_blocks + column, mask=column < num_blocks)
         tl.store(block_tables + entry * max_blocks + column, table, mask=column < num_blocks)
         first += TILE
+
+
+def settle_lengths(entries: Tensor, lengths: Tensor, max_model_len: int) -> None:
+    runtime.launch(
+        _settle_lengths,
+        (triton.cdiv(len(lengths), SETTLE_TILE),),
+        entries.device,
+        entries,
+        entries.stride(0),
+        lengths,
+        lengths.stride(0),
+        len(lengths),
+        max_model_len,
+        TILE=SETTLE_TILE,
+    )
+
+
+@triton.jit
+def _settle_lengths(
+    entries: tl.tensor,
+    field_stride: int,
+    lengths: tl.tensor,
+    length_stride: int,
+    num_rows: int,
+    max_model_len: int,
+    TILE: tl.constexpr,
+) -> None:
+    entry = tl.program_id(0) * TILE + tl.arange(0, TILE)
+    rows = entries + entry
+    seq_lens, query_starts = rows + field_stride, rows + 2 * field_stride
+    sample_rows, sample_cells = rows + 3 * field_stride, rows + 5 * field_stride
+    decode_lens = rows + 6 * field_stride
+
+    decodes = tl.load(decode_lens, mask=entry < num_rows, other=0) > 0
+    row = tl.load(rows, mask=decodes, other=0)
+    length = tl.load(lengths + row * length_stride, mask=decodes)
+    num_queries = tl.load(query_starts + 1, mask=decodes) - tl.load(query_starts, mask=decodes)
+    samples = tl.load(sample_rows, mask=decodes, other=-1) >= 0
+    tl.store(seq_lens, length + num_queries - 1, mask=decodes)
+    tl.store(sample_cells, row * max_model_len + length, mask=samples)
+    tl.store(decode_lens, length, mask=decodes)

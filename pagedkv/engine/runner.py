@@ -1,7 +1,7 @@
 """Runs the scheduler's steps on the device, and never waits for one."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, cast
 
 import torch
@@ -17,6 +17,7 @@ from pagedkv.engine.logprobs import PROMPT_CHUNK_TOKENS, LogprobTensors, prompt_
 from pagedkv.engine.model import LoadedModel
 from pagedkv.engine.model.decoder import Decoder
 from pagedkv.engine.modes import overrides
+from pagedkv.engine.options import EngineOptions
 from pagedkv.engine.policy import AttentionPolicy
 from pagedkv.engine.request import Request
 from pagedkv.engine.rows import DeviceRows
@@ -44,6 +45,8 @@ class LaunchedStep(NamedTuple):
     logprobs: LogprobTensors | None
     prompt_scores: list[PromptScores]
     done: torch.cuda.Event | None
+    counts: Tensor | None = None  # of a step that looks ahead, for `Scheduler.commit`
+    seconds: Callable[[], float] | None = None  # that the device took, if it was timed
 
     def wait(self) -> list[int]:
         """The sampled tokens."""
@@ -53,7 +56,10 @@ class LaunchedStep(NamedTuple):
 
 
 class Runner:
-    """Owns all that is on the device. On a GPU it works on a stream of its own."""
+    """Owns all that is on the device. On a GPU it works on a stream of its own.
+
+    Steps that look ahead need a subclass, which extends `_shapes`, `_run` and `_forward`.
+    """
 
     def __init__(
         self,
@@ -120,10 +126,10 @@ class Runner:
                 if self._policy.backend not in ("torch", "triton"):  # it may refuse this model
                     self._forward(Shape(1, 1, is_decode=True))
             elif use_graphs:
-                shapes, is_ours = self._buckets.largest_first(), isinstance(self._model, Decoder)
+                shapes, is_ours = self._shapes(self._buckets), isinstance(self._model, Decoder)
                 self._graphs = Graphs(self._forward, shapes, warm_each=not is_ours)
             else:
-                for shape in progress.counted("Compiling kernels", self._buckets.largest_first()):
+                for shape in progress.counted("Compiling kernels", self._shapes(self._buckets)):
                     self._forward(shape)
 
     def launch(self, step: Step) -> LaunchedStep:
@@ -149,6 +155,8 @@ class Runner:
         step, hidden, logits = pending
         with self.on_device():
             rows, cells = self._rows.upload_samples(step)
+            if step.has_bounds:
+                self._rows.settle(self._sampler.lengths)
             tokens = self._sampler.sample(logits, rows, masks=masks and self._upload(masks))
             self._rows.append(cells, tokens)
             return self._send_results(step, hidden, logits, tokens)
@@ -162,10 +170,15 @@ class Runner:
         self.synchronize()
         vars(self).clear()
 
+    def _shapes(self, buckets: Buckets) -> list[Shape]:
+        return buckets.largest_first()
+
     def _queue(self, step: Step, *, samples: bool) -> tuple[Tensor, ...]:
         if step.admissions:
             self._sampler.admit([self._admit(admission) for admission in step.admissions])
         self._rows.upload(step, samples=samples)
+        if step.has_bounds:
+            self._rows.settle(self._sampler.lengths)
         if step.copies:
             self._cache.copy_blocks(step.copies)
         if self._states is not None:
@@ -176,14 +189,23 @@ class Runner:
         return results
 
     def _send_results(
-        self, step: Step, hidden: Tensor, logits: Tensor, tokens: Tensor
+        self,
+        step: Step,
+        hidden: Tensor,
+        logits: Tensor,
+        tokens: Tensor,
+        counts: Tensor | None = None,
     ) -> LaunchedStep:
+        num_sampled, on_gpu = step.num_samples * (1 + step.num_lookahead), self._stream is not None
+        if counts is not None:
+            counts = counts[: step.num_samples].to("cpu", non_blocking=on_gpu)
         return LaunchedStep(
             step,
-            tokens[: step.num_samples].to("cpu", non_blocking=self._stream is not None),
+            tokens[:num_sampled].to("cpu", non_blocking=on_gpu),
             self._scorer.score_samples(step, logits, tokens),
             list(self._scorer.score_prompts(step, hidden)),
             None if self._stream is None else self._stream.record_event(),
+            counts,
         )
 
     def _upload(self, masks: Masks) -> Masks:
@@ -253,3 +275,12 @@ class Runner:
             if self._stream is not None:
                 stack.enter_context(torch.cuda.stream(self._stream))
             yield
+
+
+NewRunner = Callable[[LoadedModel, Limits, EngineOptions, torch.cuda.Stream | None], Runner]
+
+
+def new_runner(
+    loaded: LoadedModel, limits: Limits, options: EngineOptions, stream: torch.cuda.Stream | None
+) -> Runner:
+    return Runner(loaded, limits, AttentionPolicy(loaded, limits, options), stream)

@@ -46,7 +46,7 @@ class Scorer:
             self._prompts[row] = request
 
     def score_samples(self, step: Step, logits: Tensor, tokens: Tensor) -> LogprobTensors | None:
-        """One line for each sampling entry, up to the last that wants one."""
+        """One line for each sampled token, up to the last entry that wants them."""
         if not self._counts:
             return None
         wanted = {
@@ -56,7 +56,7 @@ class Scorer:
         }
         if not wanted:
             return None
-        lines = max(wanted) + 1
+        lines = (max(wanted) + 1) * (1 + step.num_lookahead)
         return token_logprobs(logits[:lines], tokens[:lines], max(wanted.values())).to_host()
 
     def score_prompts(self, step: Step, hidden: Tensor) -> Iterator[PromptScores]:

@@ -92,6 +92,19 @@ class Batcher:
         if self._tables.has_state:
             self._save_states(builder)
 
+    def look_ahead(self, builder: StepBuilder, most: int) -> None:
+        """Give the decodes room for guesses, from blocks that nobody else is waiting for."""
+        size, num_tables = self._tables.block_size, self._tables.num_tables
+
+        def make_room(row: int, count: int) -> int:
+            epoch, position = self._epoch(row), self.rows.num_scheduled[row]
+            end = min(position + count, epoch.num_to_compute)
+            while epoch.num_reserved < end and self._fits(num_tables):
+                self._reserve(epoch, epoch.num_reserved + size, builder)
+            return min(end, epoch.num_reserved) - position
+
+        builder.look_ahead(most, make_room)
+
     def commit(self, epoch: Epoch, end: int) -> None:
         """Note that the K and V of the first `end` tokens are written."""
         start = epoch.num_committed

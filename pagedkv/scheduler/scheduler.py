@@ -2,7 +2,8 @@
 
 import functools
 import itertools
-from collections import deque
+import operator
+from collections import abc, deque
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -36,6 +37,10 @@ class SchedulerStats:
     num_cached_tokens: int
     """Those of them that the prefix cache supplied."""
     num_generated_tokens: int
+    num_guessed_tokens: int = 0
+    """Computed by steps that look ahead, beyond one token for each entry."""
+    num_accepted_tokens: int = 0
+    """Those of them that gained a token."""
 
 
 class Scheduler:
@@ -60,6 +65,7 @@ class Scheduler:
         max_tokens_beside_streams: int | None = None,
         queue: Callable[[], WaitingQueue] = WaitingQueue,
         supplier: Supplier | None = None,
+        num_lookahead: int = 0,
     ) -> None:
         """`queue` makes what orders the waiting, and `supplier` brings blocks into the cache.
 
@@ -90,6 +96,27 @@ class Scheduler:
         self._arrivals = itertools.count()
         self._num_sequences = 0
         self._num_prompt_tokens = self._num_cached_tokens = self._num_generated_tokens = 0
+        self._num_guessed_tokens = self._num_accepted_tokens = 0
+        self._num_looking_ahead = 0  # of the steps in flight
+        self.num_lookahead = num_lookahead
+
+    @property
+    def num_lookahead(self) -> int:
+        """How many guessed tokens may follow each decode's own. It can change between steps."""
+        return self._num_lookahead
+
+    @num_lookahead.setter
+    def num_lookahead(self, count: int) -> None:
+        count = as_integer("num_lookahead", count)
+        if count and self.tables.has_state:
+            raise InvalidArgumentError(
+                "num_lookahead must be 0 with recurrent state, which cannot give a token back"
+            )
+        self._num_lookahead = count
+
+    @property
+    def num_running(self) -> int:
+        return len(self._batcher.running)
 
     def __contains__(self, request_id: Hashable) -> bool:
         """Whether some sample of the request is unfinished."""
@@ -160,11 +187,13 @@ class Scheduler:
         budgets = self.max_num_batched_tokens, self._max_beside_streams
         builder = StepBuilder(self._batcher.rows, *budgets)
         self._batcher.fill(builder)
-        step = builder.finish(
-            self.tables.block_size, self._batcher.num_shared_blocks, self._in_flight
-        )
+        if self._num_lookahead:
+            self._batcher.look_ahead(builder, self._num_lookahead)
+        num_shared, has_bounds = self._batcher.num_shared_blocks, self._num_looking_ahead > 0
+        step = builder.finish(self.tables.block_size, num_shared, self._in_flight, has_bounds)
         if step is not None:
             self._in_flight.append(step)
+            self._num_looking_ahead += step.num_lookahead > 0
             self._count_prompts(step)
         elif self._requests and not (
             self._in_flight or (self._supplier and self._supplier.is_busy)
@@ -172,24 +201,33 @@ class Scheduler:
             raise OutOfBlocksError("no request can run: sequences from elsewhere fill the tables")
         return step
 
-    def commit(self, step: Step, tokens: Iterable[int]) -> Updates:
+    def commit(
+        self, step: Step, tokens: Iterable[int], *, counts: Iterable[int] | None = None
+    ) -> Updates:
         """Take the tokens that the oldest step in flight sampled, one per sampling entry.
 
         Tokens are dropped for sequences that finished or were preempted after `step` was scheduled.
+
+        A step that looks ahead takes `1 + step.num_lookahead` tokens for each entry, of which the
+        first `counts[entry]` hold: one, and one more for each leading guess that was right.
         """
         if not self._in_flight or step is not self._in_flight[0]:
             raise InvalidArgumentError("step is not the oldest step in flight")
         sampled = as_ids("tokens", tokens)
-        if len(sampled) != step.num_samples:
+        if len(sampled) != (num_sampled := step.num_samples * (1 + step.num_lookahead)):
             raise InvalidArgumentError(
-                f"tokens has {len(sampled)} entries, but the step samples {step.num_samples}"
+                f"tokens has {len(sampled)} entries, but the step samples {num_sampled}"
             )
+        runs = _checked_counts(step, counts) if step.num_lookahead or counts is not None else ()
         updates = Updates()
         self._committing = step, updates
         self._in_flight.popleft()
         self._commit_chunks(step, updates)
         num_without_token = len(updates)
-        self._append_tokens(step, sampled, updates)
+        if step.num_lookahead:
+            self._append_runs(step, sampled, runs, updates)
+        else:
+            self._append_tokens(zip(itertools.count(), sampled, step.rows, step._epochs), updates)
         self._num_generated_tokens += len(updates) - num_without_token
         self._committing = None
         return updates
@@ -226,6 +264,7 @@ class Scheduler:
             if request.unfinished and request_id not in lost
         }
         self._in_flight.clear()
+        self._num_looking_ahead = 0
         self.tables.reset()
         num_preemptions = self._batcher.num_preemptions
         self._batcher = self._new_batcher()
@@ -237,14 +276,15 @@ class Scheduler:
         return list(lost)
 
     def stats(self) -> SchedulerStats:
-        num_running = len(self._batcher.running)
         return SchedulerStats(
-            num_running=num_running,
-            num_waiting=self._num_sequences - num_running,
+            num_running=self.num_running,
+            num_waiting=self._num_sequences - self.num_running,
             num_preemptions=self._batcher.num_preemptions,
             num_prompt_tokens=self._num_prompt_tokens,
             num_cached_tokens=self._num_cached_tokens,
             num_generated_tokens=self._num_generated_tokens,
+            num_guessed_tokens=self._num_guessed_tokens,
+            num_accepted_tokens=self._num_accepted_tokens,
         )
 
     def _new_batcher(self) -> Batcher:
@@ -337,9 +377,25 @@ class Scheduler:
                 updates._fields += sequence.request.id, sequence.sample, NO_TOKEN, "length", entry
                 self._finish(sequence)
 
-    def _append_tokens(self, step: Step, tokens: Iterable[int], updates: Updates) -> None:
+    def _append_runs(
+        self, step: Step, tokens: abc.Sequence[int], counts: Iterable[int], updates: Updates
+    ) -> None:
+        """Give back the positions of wrong guesses, and append the rest one token at a time."""
+        rows, firsts = self._batcher.rows, itertools.count(0, 1 + step.num_lookahead)
+        self._num_looking_ahead -= 1
+        entries = zip(firsts, counts, step.query_lens, step.rows, step._epochs, strict=False)
+        for first, count, length, row, epoch in entries:
+            if rows.epochs[row] is epoch:
+                rows.num_scheduled[row] -= length - count
+                run, before = range(first, first + count), len(updates)
+                self._append_tokens(((i, tokens[i], row, epoch) for i in run), updates)
+                self._num_guessed_tokens += length - 1
+                self._num_accepted_tokens += len(updates) - before - 1
+
+    def _append_tokens(
+        self, entries: Iterable[tuple[int, int, int, Epoch]], updates: Updates
+    ) -> None:
         rows = self._batcher.rows
-        entries = zip(itertools.count(), tokens, step.rows, step._epochs)
         for entry, token_id, row, epoch in entries:
             if rows.epochs[row] is not epoch:
                 continue
@@ -378,3 +434,13 @@ class Scheduler:
         return [update.request_id for update in updates] + [
             epoch.sequence.request.id for epoch in live
         ]
+
+
+def _checked_counts(step: Step, counts: Iterable[int] | None) -> abc.Sequence[int]:
+    given = as_ids("counts", () if counts is None else counts)
+    limits = step.query_lens if step.num_lookahead else (1,) * step.num_samples
+    if len(given) != len(limits) or 0 in given or any(map(operator.gt, given, limits)):
+        raise InvalidArgumentError(
+            "counts must have a number for each sampling entry, from 1 to 1 + its guesses"
+        )
+    return given

@@ -148,6 +148,14 @@ class Step:
     """States to restore before the forward pass. Any other admitted row starts from zeros."""
     saves: tuple[Snapshot, ...] = ()
     """States to save after the forward pass."""
+    num_lookahead: int = 0
+    """If not 0, all entries decode, and each has up to so many guessed tokens after its own."""
+    has_bounds: bool = False
+    """Whether this step or one in flight looks ahead.
+
+    The decodes' `start_positions` then count every guess in flight as right. The runner knows the
+    true ones, which may be lower, and cannot use the properties that follow from them.
+    """
 
     @cached_property
     def request_ids(self) -> tuple[Hashable, ...]:
@@ -182,14 +190,13 @@ class Step:
 
     @cached_property
     def token_ids(self) -> tuple[int, ...]:
-        """Per token: its id, or `PENDING_TOKEN` if it was in flight when this was scheduled."""
+        """Per token: its id, or `PENDING_TOKEN` for a guess or a token that was in flight."""
         pending = set(chain.from_iterable(self._sampling_earlier))
         tokens: list[int] = []
         for epoch, span in zip(self._epochs, self._spans, strict=True):
-            if epoch in pending:
-                tokens.append(PENDING_TOKEN)
-            else:
-                tokens += epoch.sequence.tokens(span.start, span.stop)
+            count = 0 if epoch in pending else 1 if self.num_lookahead else len(span)
+            tokens += epoch.sequence.tokens(span.start, span.start + count)
+            tokens += repeat(PENDING_TOKEN, len(span) - count)
         return tuple(tokens)
 
     @cached_property

@@ -1,6 +1,6 @@
 """A step in the making, and how its token budget is shared."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import cast
 
 from pagedkv.scheduler.request import Epoch
@@ -29,6 +29,8 @@ class StepBuilder:
         self._chunks: dict[Epoch, int] = {}
         self._num_chunk_tokens = 0
         self._held_back: list[Epoch] = []
+        self._num_lookahead = 0
+        self._decode_lens: tuple[int, ...] = ()  # with their guesses
 
     @property
     def num_tokens_left(self) -> int:
@@ -65,6 +67,21 @@ class StepBuilder:
         else:
             self._grant(epoch, self.num_tokens_left)
 
+    def look_ahead(self, most: int, make_room: Callable[[int, int], int]) -> None:
+        """Lengthen the decodes of a step that has nothing else, by up to `most` tokens each.
+
+        `make_room(row, count)` says for how many of `count` more tokens the row has slots.
+        """
+        if self._chunks or not self._entries:
+            return
+        share = min(most, self.num_tokens_left // len(self._entries))
+        counts = [make_room(row, share) for row in self._entries]
+        for row, count in zip(self._entries, counts, strict=True):
+            self._rows.num_scheduled[row] += count
+        if any(counts):
+            self._num_lookahead, self._num_chunk_tokens = most, sum(counts)
+            self._decode_lens = tuple(1 + count for count in counts)
+
     def chunk_ends(self) -> list[tuple[Epoch, int]]:
         """Share out what is left of the budget, and say where each chunk then ends."""
         self._top_up()
@@ -72,9 +89,12 @@ class StepBuilder:
         return [(epoch, starts[epoch.row] + count) for epoch, count in self._chunks.items()]
 
     def finish(
-        self, block_size: int, num_shared_blocks: int, in_flight: Iterable[Step]
+        self, block_size: int, num_shared_blocks: int, in_flight: Iterable[Step], has_bounds: bool
     ) -> Step | None:
-        """Put the chunks after the decodes, and freeze the step."""
+        """Put the chunks after the decodes, and freeze the step.
+
+        `has_bounds` says that a step in flight looks ahead.
+        """
         self._top_up()
         num_tokens = self._max_num_tokens - self.num_tokens_left
         if not num_tokens:
@@ -96,7 +116,8 @@ class StepBuilder:
         return Step(
             rows=tuple(self._entries),
             start_positions=tuple(self._start_positions),
-            query_lens=(1,) * num_decodes + tuple(count for _, count in chunks),
+            query_lens=self._decode_lens
+            or (1,) * num_decodes + tuple(count for _, count in chunks),
             num_tokens=num_tokens,
             num_decodes=num_decodes,
             num_samples=num_decodes + len(last_chunks),
@@ -110,6 +131,8 @@ class StepBuilder:
             group_blocks=tuple(self.group_blocks),
             loads=tuple(self.loads),
             saves=tuple(self.saves),
+            num_lookahead=self._num_lookahead,
+            has_bounds=has_bounds or self._num_lookahead > 0,
         )
 
     def _grant(self, epoch: Epoch, limit: int) -> None:

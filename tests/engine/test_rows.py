@@ -63,11 +63,34 @@ def check(batch, step, last_sampled):
         assert tuple(table[: len(expected)]) == expected
 
 
+@pytest.mark.parametrize("use_triton", [False, True])
+@pytest.mark.parametrize("num_lookahead", [0, 2])
+def test_decodes_move_from_their_bounds_to_the_true_lengths(device, use_triton, num_lookahead):
+    rows = DeviceRows(Limits(4, 32, 4, 16), device, use_triton=use_triton)
+    limits = {"max_num_seqs": 4, "max_num_batched_tokens": 16, "max_model_len": 32}
+    scheduler = Scheduler(BlockTableManager(16, 4), **limits, num_lookahead=2)
+    scheduler.add("a", [1, 2, 3], max_tokens=9)
+    scheduler.add("b", [1], max_tokens=9)
+    scheduler.schedule(), scheduler.schedule()
+    if not num_lookahead:
+        scheduler.add("c", [1, 2], max_tokens=9)
+    step = scheduler.schedule()
+    assert (step.has_bounds, step.rows[:2], step.start_positions[:2]) == (True, (0, 1), (6, 4))
+    rows.upload(step)
+    rows.settle(torch.tensor([[5, 0], [4, 0], [9, 0], [9, 0]], device=device).int()[:, 0])
+    batch = rows.inputs(Shape(16, 4, is_decode=False))
+    assert batch.seq_lens.tolist() == ([7, 6, 0, 0] if num_lookahead else [5, 4, 2, 0])
+    assert batch.decode_lens.tolist() == [5, 4, 0, 0]
+    assert batch.sample_cells[:2].tolist() == [5, 32 + 4]
+
+
 def launch():
     rows = DeviceRows(Limits(128, 4096, 4, 64), torch.device("cpu"), use_triton=True)
     rows.gather(Shape(64, 4, is_decode=False))
+    rows.settle(torch.zeros(4, 14, dtype=torch.int32)[:, 2])
 
 
 @pytest.mark.parametrize("target", offline.PORTABLE)
-def test_the_kernel_compiles(target):
-    assert offline.compiled_kernels(target, "tests.engine.test_rows:launch") == {"_gather_inputs"}
+def test_the_kernels_compile(target):
+    compiled = offline.compiled_kernels(target, "tests.engine.test_rows:launch")
+    assert compiled == {"_gather_inputs", "_settle_lengths"}

@@ -215,7 +215,7 @@ class Loop:
         for update in updates:
             job = self.jobs[update.request_id]
             assert job.reasons[update.sample] is None
-            assert step.request_ids[update.entry] == update.request_id
+            assert step.request_ids[update.entry // (1 + step.num_lookahead)] == update.request_id
             if update.token_id != NO_TOKEN:
                 assert tokens[update.entry] == update.token_id
                 job.outputs[update.sample].append(update.token_id)

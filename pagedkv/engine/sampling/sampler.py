@@ -48,6 +48,11 @@ class Sampler:
         if setups:
             self._tables.write(setups)
 
+    @property
+    def lengths(self) -> torch.Tensor:
+        """A view of how many tokens each row has, its prompt included."""
+        return self._tables.settings[:, Column.POSITION]
+
     def noise_keys(self, rows: torch.Tensor) -> torch.Tensor:
         """For each row, an int64 that depends only on its seed and which completion it is."""
         keys = self._tables.settings[:, Column.KEY_LOW : Column.KEY_HIGH + 1]

@@ -10,8 +10,7 @@ from pagedkv.engine.limits import Limits
 from pagedkv.engine.model import LoadedModel
 from pagedkv.engine.modes import loading_modes
 from pagedkv.engine.options import EngineOptions
-from pagedkv.engine.policy import AttentionPolicy
-from pagedkv.engine.runner import Runner
+from pagedkv.engine.runner import NewRunner, Runner
 from pagedkv.errors import InvalidArgumentError
 
 if TYPE_CHECKING:
@@ -33,10 +32,12 @@ class Trainee:
         num_blocks: int,
         *,
         is_own: bool,
+        new_runner: NewRunner,
     ) -> None:
         """`is_own` says that the engine has loaded the weights, so that nobody else uses them."""
         self._loaded, self._limits, self._options = loaded, limits, options
         self._num_blocks, self._is_own = num_blocks, is_own
+        self._new_runner = new_runner
         self._stream = runner.stream  # torch would keep a workspace for each new one
         self._stowed: Stowed | None = None
 
@@ -87,7 +88,7 @@ class Trainee:
         """The graphs are captured again, since they hold the addresses of the old memory."""
         loaded, limits, options = self._loaded, self._limits, self._options
         self._fetch_weights()
-        runner = Runner(loaded, limits, AttentionPolicy(loaded, limits, options), self._stream)
+        runner = self._new_runner(loaded, limits, options, self._stream)
         try:
             runner.start(self._num_blocks, use_graphs=not options.enforce_eager)
         except BaseException:
