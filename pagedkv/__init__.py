@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from pagedkv.engine.llm_engine import LLMEngine
     from pagedkv.engine.outputs import CompletionOutput, RequestOutput
     from pagedkv.engine.sampling import RequestOutputKind, SamplingParams
+    from pagedkv.engine.speculation import DraftBatch, Proposer
     from pagedkv.engine.structured import StructuredOutputsParams
     from pagedkv.inputs import TextPrompt, TokensPrompt
 
@@ -25,6 +26,7 @@ __all__ = [
     "AsyncLLMEngine",
     "CompletionOutput",
     "ConstraintError",
+    "DraftBatch",
     "EngineArgs",
     "GrammarError",
     "KVEvent",
@@ -32,6 +34,7 @@ __all__ = [
     "LLMEngine",
     "PagedKVError",
     "Pin",
+    "Proposer",
     "QueueFullError",
     "RequestOutput",
     "RequestOutputKind",
@@ -48,11 +51,13 @@ _MODULES = {
     "AsyncEngineArgs": "pagedkv.engine.engine_args",
     "AsyncLLMEngine": "pagedkv.engine.async_engine",
     "CompletionOutput": "pagedkv.engine.outputs",
+    "DraftBatch": "pagedkv.engine.speculation",
     "EngineArgs": "pagedkv.engine.engine_args",
     "KVEvent": "pagedkv.cache",
     "KVStore": "pagedkv.cache",
     "LLMEngine": "pagedkv.engine.llm_engine",
     "Pin": "pagedkv.cache",
+    "Proposer": "pagedkv.engine.speculation",
     "RequestOutput": "pagedkv.engine.outputs",
     "RequestOutputKind": "pagedkv.engine.sampling",
     "SampledAttention": "pagedkv.attention.sampled",

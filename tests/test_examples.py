@@ -9,12 +9,13 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 NEED_THE_HUB = ("from_pretrained", "HuggingFaceTB/")
-SLOW = ("own_model_gpt2.py", "prefill_then_decode.py", "rollouts.py")
+SLOW = ("own_model_gpt2.py", "own_proposer.py", "prefill_then_decode.py", "rollouts.py")
 EXPECTED_OUTPUT = {
     "async_streams.py": ["second got 16 tokens", "256 of 256 blocks are free"],
     "drafts_and_beams.py": ["the same 32 tokens", "16 of 16 blocks are free"],
     "own_loop.py": ["the same tokens as without a cache"],
     "own_model_gpt2.py": ["the same tokens as transformers' generate"],
+    "own_proposer.py": ["the same 48 tokens, in 13 steps"],
     "toy_loop.py": ["second is done; 64 tokens", "32 of 32 blocks are free"],
 }
 

@@ -34,6 +34,7 @@ _OPTIONS: dict[str, tuple[type, str]] = {
     "max_pinned_share": (float, "share of the cache that pins may hold (default: 0.5)"),
     "admission_policy": (str, "module:Class that orders the waiting requests"),
     "eviction_policy": (str, "module:Class that orders the eviction of cached blocks"),
+    "speculative_config": (str, 'JSON for speculative decoding, such as {"method": "ngram"}'),
     "attention_backend": (str, "one of those that `pagedkv info` lists"),
     "enforce_eager": (bool, "use no CUDA graphs"),
     "use_tqdm_on_load": (bool, "show start-up's progress on a terminal (default: on)"),

@@ -74,7 +74,7 @@ ENGINE: Harmless = {
     ),
     **_each(
         """hf_overrides override_generation_config rope_scaling quantization_config
-        speculative_config mm_processor_kwargs media_io_kwargs logits_processors additional_config
+        mm_processor_kwargs media_io_kwargs logits_processors additional_config
         model_loader_extra_config offload_params attention_config kv_cache_dtype_skip_layers""",
         EMPTY,
     ),

@@ -25,7 +25,7 @@ from pagedkv.engine.outputs import RequestOutput
 from pagedkv.engine.pool import allocated_bytes, start_runner
 from pagedkv.engine.prompts import PromptType
 from pagedkv.engine.request import Request
-from pagedkv.engine.runner import Runner, new_runner
+from pagedkv.engine.runner import NewRunner, Runner, new_runner
 from pagedkv.engine.sampling.params import SamplingParams
 from pagedkv.engine.stats import EngineStats
 from pagedkv.engine.training import Trainee
@@ -53,7 +53,11 @@ class LLMEngine(FromEngineArgs):
             self._start(model, settings)
 
     def _start(self, model: Any, settings: EngineOptions) -> None:
-        others_bytes = allocated_bytes()
+        others_bytes, drafting = allocated_bytes(), None
+        if settings.speculative_config not in (None, {}):
+            from pagedkv.engine.speculation import config, speculator
+
+            drafting = config.read_config(settings)
         loaded = load_model(
             model,
             tokenizer=settings.tokenizer,
@@ -74,7 +78,11 @@ class LLMEngine(FromEngineArgs):
         self._masker = Masker(loaded)
         self._intake = Intake(loaded, settings, limits, self._masker)
 
-        runner = new_runner(loaded, limits, settings, None)
+        make_runner: NewRunner = new_runner
+        pacer = None
+        if drafting is not None:
+            make_runner, pacer = speculator.prepare(drafting, loaded, limits, settings)
+        runner = make_runner(loaded, limits, settings, None)
         used_bytes = max(0, allocated_bytes() - others_bytes)
         num_blocks = start_runner(runner, loaded, settings, limits, used_bytes)
         self._runner: Runner | None = runner
@@ -86,7 +94,7 @@ class LLMEngine(FromEngineArgs):
         )
         is_own = isinstance(model, str | os.PathLike)
         self._trainee: Trainee | None = Trainee(
-            loaded, limits, settings, runner, num_blocks, is_own=is_own, new_runner=new_runner
+            loaded, limits, settings, runner, num_blocks, is_own=is_own, new_runner=make_runner
         )
         self._keeper = CacheKeeper(loaded, settings, runner, self._tables, is_own=is_own)
         tidy = weakref.WeakMethod(self._tidy)  # so that a pin does not keep the engine's memory
@@ -104,7 +112,12 @@ class LLMEngine(FromEngineArgs):
         if overlaps is None:
             overlaps = loaded.device.type == "cuda"
         self._loop = Loop(
-            self._scheduler, self._keeper, self._masker, overlaps=overlaps, seed=settings.seed
+            self._scheduler,
+            self._keeper,
+            self._masker,
+            overlaps=overlaps,
+            seed=settings.seed,
+            pacer=pacer,
         )
 
     @property
@@ -267,6 +280,8 @@ class LLMEngine(FromEngineArgs):
             num_prompt_tokens=totals.num_prompt_tokens,
             num_cached_tokens=totals.num_cached_tokens,
             num_generated_tokens=totals.num_generated_tokens - self._loop.num_surplus_tokens,
+            num_draft_tokens=totals.num_guessed_tokens,
+            num_accepted_tokens=totals.num_accepted_tokens - self._loop.num_surplus_tokens,
             **self._keeper.stats(),
         )
 

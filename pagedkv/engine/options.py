@@ -79,6 +79,7 @@ class EngineOptions:
     kv_store_size: float | None = None
     admission_policy: Any = None
     eviction_policy: Any = None
+    speculative_config: Any = None
 
     @classmethod
     def parse(cls, given: dict[str, Any]) -> "EngineOptions":

@@ -23,3 +23,5 @@ class EngineStats:
     num_host_cached_tokens: int = 0  # those of the cached tokens that came from host memory
     num_store_cached_tokens: int = 0  # and those that came from the kv_store
     num_store_errors: int = 0
+    num_draft_tokens: int = 0  # that speculative decoding has verified
+    num_accepted_tokens: int = 0  # those of them that saved a step

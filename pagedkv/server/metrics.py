@@ -67,6 +67,8 @@ class Metrics(Collector):
             (counter, "store_errors", "The store's failed calls.", stats.num_store_errors),
             (gauge, "num_pinned_blocks", "Blocks that pins hold.", stats.num_pinned_blocks),
             (gauge, "num_used_host_blocks", "Blocks in host memory.", stats.num_used_host_blocks),
+            (counter, "spec_decode_num_draft_tokens", "Drafts verified.", stats.num_draft_tokens),
+            (counter, "spec_decode_num_accepted_tokens", "Those kept.", stats.num_accepted_tokens),
         ]:
             family = kind(PREFIX + name, description, labels=[LABEL])
             family.add_metric([self._model_name], value)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from pagedkv.engine.sampling import reference
-from pagedkv.engine.sampling.layout import Column
+from pagedkv.engine.sampling.layout import COUNT_ONE, Column
 from pagedkv.engine.sampling.rows import Masks, RowSetup, RowTables
 from pagedkv.errors import InvalidArgumentError
 from pagedkv.gpu import runtime
@@ -83,6 +83,13 @@ class Sampler:
         if len(rows) == 0:
             return rows.long()
         return self._sample(logits, rows, masks)
+
+    def take_back(self, rows: torch.Tensor, tokens: torch.Tensor) -> None:
+        """Undo the latest calls of `sample`, given all their `rows` and results."""
+        settings, marks = self._tables.settings, self._tables.marks
+        counts, rows = -(rows >= 0).int(), rows.clamp(min=0).long()
+        settings.view(-1).index_add_(0, rows * settings.stride(0) + Column.POSITION.value, counts)
+        marks.view(-1).index_add_(0, rows * marks.stride(0) + tokens, counts * COUNT_ONE)
 
     def _check_masks(self, masks: Masks, rows: torch.Tensor) -> None:
         bits, indices = masks
