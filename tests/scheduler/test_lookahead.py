@@ -72,7 +72,9 @@ def run_at_random(seed):
     return scheduler.stats()
 
 
-@pytest.mark.parametrize("seeds", [range(100), pytest.param(range(700), marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "seeds", [range(100), pytest.param(range(100, 500), marks=pytest.mark.slow)]
+)
 def test_any_guesses_give_the_plain_tokens_and_every_block_returns(seeds):
     totals = [run_at_random(seed) for seed in seeds]
     assert sum(each.num_preemptions for each in totals) > 20

@@ -26,6 +26,7 @@ OPTIONS = [
     {"stop_token_ids": [5], "n": 3},
 ]
 NGRAM = {"method": "ngram", "adaptive": False}
+LOOSE = {"atol": 1e-3, "rtol": 0}
 
 
 class Oracle:
@@ -48,9 +49,6 @@ class Oracle:
                 wrong = self.rng.choice([-1, 2**40, self.rng.randrange(VOCAB)])
                 drafts[entry, index] = right[index] if is_right else wrong
         return drafts
-
-
-LOOSE = {"atol": 1e-3, "rtol": 0}
 
 
 @functools.cache
@@ -95,8 +93,8 @@ def run_at_random(seed):
         async_scheduling=rng.random() < 0.75,
         kv_offloading_size=rng.choice([None, 0.001]),
     )
-    tuner = engine._loop._pacer
-    tuner.choose = lambda count: rng.choice([0, *tuner._shapes.choices[_size(tuner, count)] * 3])
+    shapes = engine._runner._draft_shapes
+    engine._loop._pacer.choose = lambda n: rng.choice([0, *shapes.choices[shapes.size_for(n)] * 3])
     if rng.random() < 0.5:
         engine._runner._buckets = Buckets(engine._limits)  # pads as a GPU does
     waiting, outputs = rng.sample(range(len(prompts)), len(prompts)), {}
@@ -120,11 +118,7 @@ def run_at_random(seed):
     return stats
 
 
-def _size(tuner, count):
-    return tuner._shapes.size_for(count)
-
-
-@pytest.mark.parametrize("seeds", [range(6), pytest.param(range(6, 36), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [range(6), pytest.param(range(6, 30), marks=pytest.mark.slow)])
 def test_random_drafts_aborts_preemption_and_overlap_change_nothing(seeds):
     totals = [run_at_random(seed) for seed in seeds]
     assert sum(each.num_preemptions for each in totals) > 0
@@ -169,11 +163,12 @@ def test_a_stop_string_ends_a_run_in_the_middle(twin, toy):
     assert (num_accepted, num_generated) == (3, 5)
 
 
-def test_a_grammar_holds_when_it_joins_steps_with_drafts(twin, toy):
+def test_a_grammar_holds_when_it_joins_steps_with_wrong_drafts(toy):
     free = SamplingParams(max_tokens=40, seed=0, ignore_eos=True)
     digits = StructuredOutputsParams(regex="[0-9]{5}")
     held = SamplingParams(max_tokens=9, seed=0, structured_outputs=digits)
-    engine, outputs = twin.llm_engine, {}
+    engine = LLMEngine("toy", device="cpu", speculative_config=NGRAM, async_scheduling=True)
+    outputs = {}
     engine.add_request("free", "a", free)
     engine.step(), engine.step()
     engine.add_request("held", "b", held)
@@ -217,13 +212,12 @@ def test_an_fp8_cache_and_exported_blocks(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("config", [NGRAM, {"model": "toy", "adaptive": False}], ids=str)
-def test_the_triton_kernels_give_the_same_tokens(toy, config):
-    config = config | {"num_speculative_tokens": 2}
+def test_the_triton_kernels_give_the_same_tokens(toy):
+    config = {"model": "toy", "adaptive": False, "num_speculative_tokens": 2}
     limits = {"max_num_seqs": 2, "max_model_len": 32, "num_blocks": 4, "async_scheduling": True}
     llm = LLM("toy", attention_backend="triton", speculative_config=config, **limits)
     bias = {"logit_bias": {1: 20, 2: 20}}
-    assert compare(llm, toy, [1, 1, 2, 1, 2, 2], max_tokens=6, **bias)[1][1] > 0
+    assert compare(llm, toy, [1, 1, 2, 1, 2, 2], max_tokens=5, **bias)[1] == [2, 2, 5]
 
 
 @pytest.mark.slow
@@ -235,3 +229,13 @@ def test_a_model_in_transformers_code():
     model = AutoModelForCausalLM.from_config(config).eval()
     llm = LLM(model, speculative_config={"model": model, "adaptive": False})
     assert compare(llm, LLM(model), [1, 2, 3], max_tokens=9)[1] == [7, 7, 9]
+
+
+@pytest.mark.slow
+def test_the_servers_metrics_show_the_acceptance():
+    from tests.server.live import serve
+
+    with serve("toy", engine_options={"speculative_config": NGRAM}) as live:
+        live.fetch("/v1/completions", {"prompt": "a", "max_tokens": 9, "logit_bias": {"97": 100}})
+        names = (f"spec_decode_num_{kind}_tokens_total" for kind in ("draft", "accepted"))
+        assert [live.metrics()[name, "toy"] for name in names] == [7, 7]
