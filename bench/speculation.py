@@ -23,6 +23,7 @@ from bench.engine import models, workloads
 from pagedkv import LLM, SamplingParams
 
 NGRAM = {"method": "ngram"}
+SHAPES = ("Qwen3-8B", "Qwen3-0.6B", "tiny")
 STORY = (
     "The lighthouse on Skarra Point was built in 1871, after three ships were lost on the reef in "
     "a single winter. Its first keeper, a retired sailor, climbed the 142 steps every evening for "
@@ -164,7 +165,7 @@ def main(argv: list[str] | None = None) -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("part", choices=["speed", "acceptance"])
-    parser.add_argument("--models", nargs="*", choices=models.CONFIGS, default=["Qwen3-8B"])
+    parser.add_argument("--models", nargs="*", choices=SHAPES, default=["Qwen3-8B"])
     parser.add_argument("--scale", type=float, default=1.0, help="share of the random workloads")
     parser.add_argument(
         "--checkpoint", default="HuggingFaceTB/SmolLM2-360M-Instruct", help='"" skips the tasks'

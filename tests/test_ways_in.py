@@ -23,6 +23,7 @@ def programs(page):
         ("flash-attn.md", "flash_attn_with_kvcache"),
         ("kernels.md", "available_backends"),
         ("models.md", "class Tiny"),
+        ("speculation.md", "num_accepted_tokens"),
         ("engine.md", "asyncio"),
     ],
 )
