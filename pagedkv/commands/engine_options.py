@@ -36,6 +36,7 @@ _OPTIONS: dict[str, tuple[type, str]] = {
     "eviction_policy": (str, "module:Class that orders the eviction of cached blocks"),
     "deterministic": (bool, "give a seeded request the same bits in any batch"),
     "logprobs_mode": (str, "raw_logprobs, or processed_logprobs: after temperature and filters"),
+    "speculative_config": (str, 'JSON for speculative decoding, such as {"method": "ngram"}'),
     "attention_backend": (str, "one of those that `pagedkv info` lists"),
     "enforce_eager": (bool, "use no CUDA graphs"),
     "use_tqdm_on_load": (bool, "show start-up's progress on a terminal (default: on)"),

@@ -23,11 +23,10 @@ from pagedkv.engine.model import load_model
 from pagedkv.engine.modes import loading_modes
 from pagedkv.engine.options import EngineOptions
 from pagedkv.engine.outputs import RequestOutput
-from pagedkv.engine.policy import AttentionPolicy
 from pagedkv.engine.pool import allocated_bytes, start_runner
 from pagedkv.engine.prompts import PromptType
 from pagedkv.engine.request import Request
-from pagedkv.engine.runner import Runner
+from pagedkv.engine.runner import NewRunner, Runner, new_runner
 from pagedkv.engine.sampling.params import SamplingParams
 from pagedkv.engine.stats import EngineStats
 from pagedkv.engine.training import Trainee
@@ -55,7 +54,11 @@ class LLMEngine(FromEngineArgs):
             self._start(model, settings)
 
     def _start(self, model: Any, settings: EngineOptions) -> None:
-        others_bytes = allocated_bytes()
+        others_bytes, drafting = allocated_bytes(), None
+        if settings.speculative_config not in (None, {}):
+            from pagedkv.engine.speculation import config, speculator
+
+            drafting = config.read_config(settings)
         loaded = load_model(
             model,
             tokenizer=settings.tokenizer,
@@ -77,11 +80,17 @@ class LLMEngine(FromEngineArgs):
             from pagedkv.engine.deterministic.choice import make_deterministic
 
             sizes = {shape.num_tokens for shape in Buckets(limits).largest_first()}
+            if drafting is not None:
+                sizes |= speculator.step_sizes(drafting, limits)
             loaded = make_deterministic(loaded, settings, limits, sizes)
         self._masker = Masker(loaded)
         self._intake = Intake(loaded, settings, limits, self._masker)
 
-        runner = Runner(loaded, limits, settings, AttentionPolicy(loaded, limits, settings))
+        make_runner: NewRunner = new_runner
+        pacer = None
+        if drafting is not None:
+            make_runner, pacer = speculator.prepare(drafting, loaded, limits, settings)
+        runner = make_runner(loaded, limits, settings, None)
         used_bytes = max(0, allocated_bytes() - others_bytes)
         num_blocks = start_runner(runner, loaded, settings, limits, used_bytes)
         self._runner: Runner | None = runner
@@ -93,7 +102,7 @@ class LLMEngine(FromEngineArgs):
         )
         is_own = isinstance(model, str | os.PathLike)
         self._trainee: Trainee | None = Trainee(
-            loaded, limits, settings, runner, num_blocks, is_own=is_own
+            loaded, limits, settings, runner, num_blocks, is_own=is_own, new_runner=make_runner
         )
         self._keeper = CacheKeeper(loaded, settings, runner, self._tables, is_own=is_own)
         tidy = weakref.WeakMethod(self._tidy)  # so that a pin does not keep the engine's memory
@@ -111,7 +120,12 @@ class LLMEngine(FromEngineArgs):
         if overlaps is None:
             overlaps = loaded.device.type == "cuda"
         self._loop = Loop(
-            self._scheduler, self._keeper, self._masker, overlaps=overlaps, seed=settings.seed
+            self._scheduler,
+            self._keeper,
+            self._masker,
+            overlaps=overlaps,
+            seed=settings.seed,
+            pacer=pacer,
         )
 
     @property
@@ -273,7 +287,9 @@ class LLMEngine(FromEngineArgs):
             num_preemptions=totals.num_preemptions,
             num_prompt_tokens=totals.num_prompt_tokens,
             num_cached_tokens=totals.num_cached_tokens,
-            num_generated_tokens=totals.num_generated_tokens,
+            num_generated_tokens=totals.num_generated_tokens - self._loop.num_surplus_tokens,
+            num_draft_tokens=totals.num_guessed_tokens,
+            num_accepted_tokens=totals.num_accepted_tokens - self._loop.num_surplus_tokens,
             **self._keeper.stats(),
         )
 

@@ -70,7 +70,7 @@ class Scorer:
             self._prompts[row] = request
 
     def score_samples(self, step: Step, logits: Tensor, tokens: Tensor) -> LogprobTensors | None:
-        """One line for each sampling entry, up to the last that wants one."""
+        """One line for each sampled token, up to the last entry that wants them."""
         if not self._counts:
             return None
         wanted = {
@@ -80,9 +80,9 @@ class Scorer:
         }
         if not wanted:
             return None
-        if self._processed is not None:
+        if self._processed is not None and not step.num_lookahead:  # that step brings its own
             logits = self._processed
-        lines, count = max(wanted) + 1, max(wanted.values())
+        lines, count = (max(wanted) + 1) * (1 + step.num_lookahead), max(wanted.values())
         return token_logprobs(logits[:lines], tokens[:lines], count, self._score).to_host()
 
     def score_states(self, hidden: Tensor, next_token_ids: Tensor, count: int) -> LogprobTensors:
