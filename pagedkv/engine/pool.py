@@ -1,6 +1,7 @@
 """How many blocks the KV cache gets."""
 
 import warnings
+from collections.abc import Callable
 
 import torch
 
@@ -33,10 +34,21 @@ def allocated_bytes() -> int:
 
 
 def start_runner(
-    runner: Runner, loaded: LoadedModel, options: EngineOptions, limits: Limits, used_bytes: int
+    runner: Runner,
+    loaded: LoadedModel,
+    options: EngineOptions,
+    limits: Limits,
+    used_bytes: int,
+    *,
+    agree: Callable[[int], int] | None = None,
 ) -> int:
-    """Start `runner` with the pool that the options ask for, and return its number of blocks."""
+    """Start `runner` with the pool that the options ask for, and return its number of blocks.
+
+    `agree` turns the number that suits this device into the one that all of several will have.
+    """
     num_blocks = choose_num_blocks(runner, loaded, options, limits, used_bytes)
+    if agree is not None:
+        num_blocks = agree(num_blocks)
     try:
         runner.start(num_blocks, use_graphs=not options.enforce_eager)
     except CacheTooLargeError as error:

@@ -62,7 +62,7 @@ class Decoder:
         cos, sin = self._rotary.cos_sin(positions)
         slots = getattr(attend, "slots", None)  # only the engine's steps have padding
         # Each block leaves an update, which the next block's norm adds to the residual stream.
-        update = functional.embedding(token_ids, self.weights.embedding)[None]
+        update = self._embed(token_ids)[None]
         residual = torch.zeros_like(update[0])
         for index, layer in enumerate(self.weights.layers):
             qkv, residual = layer.qkv.after_norm(update, residual, layer.attention_norm)
@@ -76,6 +76,9 @@ class Decoder:
 
     def compute_logits(self, hidden: Tensor) -> Tensor:
         return self.weights.head(hidden)
+
+    def _embed(self, token_ids: Tensor) -> Tensor:
+        return functional.embedding(token_ids, self.weights.embedding)
 
     def _split_heads(self, qkv: Tensor) -> tuple[Tensor, ...]:
         counts = [self.num_heads, self.num_kv_heads, self.num_kv_heads]

@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -28,6 +28,9 @@ from pagedkv.engine.model.weights import random_weights, read_weights
 from pagedkv.engine.options import LOAD_FORMATS, MODEL_IMPLS, resolve_device
 from pagedkv.errors import CheckpointError, InvalidArgumentError, PagedKVError
 
+if TYPE_CHECKING:
+    from pagedkv.engine.model.shard import Shard
+
 MODEL_SIZES = ("num_layers", "num_heads", "num_kv_heads", "head_dim", "vocab_size", "max_model_len")
 
 
@@ -50,6 +53,7 @@ class _Source(NamedTuple):
     device: torch.device
     dtype: torch.dtype | None
     dummy_seed: int | None
+    shard: "Shard | None"
 
 
 def load_model(
@@ -66,11 +70,13 @@ def load_model(
     enforce_eager: bool = False,
     quantization: str | None = None,
     calculate_kv_scales: bool = False,
+    shard: "Shard | None" = None,
 ) -> LoadedModel:
     """Load a hub name, a folder or "toy", or check a user's model object. See docs/models.md.
 
     With `load_format="dummy"` only the config is needed, and the weights are drawn from `seed`.
-    docs/quantization.md describes the last two options.
+    docs/quantization.md describes `quantization` and `calculate_kv_scales`. A `shard` is for a
+    model that is given by name, and only that of rank 0 comes with a tokenizer.
     """
     if load_format not in LOAD_FORMATS:
         raise InvalidArgumentError(f"load_format must be in {LOAD_FORMATS}, not {load_format!r}")
@@ -106,13 +112,13 @@ def load_model(
             )
         loaded = _adopt(model, tokenizer, device, asked_dtype)
     elif model == toy.NAME:
-        loaded = _load_toy(tokenizer, resolve_device(device), asked_dtype, quantization)
+        loaded = _load_toy(tokenizer, resolve_device(device), asked_dtype, quantization, shard)
     else:
         device = resolve_device(device)
         checkpoint = Checkpoint(os.fspath(model), revision)
         dummy_seed = seed if load_format == "dummy" else None
         source = _Source(
-            checkpoint, checkpoint.config(), tokenizer, device, asked_dtype, dummy_seed
+            checkpoint, checkpoint.config(), tokenizer, device, asked_dtype, dummy_seed, shard
         )
         loaded = _choose_code(source, model_impl, quantization, trust_remote_code, enforce_eager)
     if calculate_kv_scales:
@@ -148,13 +154,18 @@ def _choose_code(
 
 
 def _load_toy(
-    tokenizer: Any, device: torch.device, dtype: torch.dtype | None, quantization: str | None
+    tokenizer: Any,
+    device: torch.device,
+    dtype: torch.dtype | None,
+    quantization: str | None,
+    shard: "Shard | None",
 ) -> LoadedModel:
     config = read_config(toy.CONFIG, quantization=quantization)
     dtype = dtype or _default_dtype(config.dtype, device)
     generator = torch.Generator("cpu").manual_seed(toy.SEED)  # the same model on every device
-    decoder = Decoder(config, random_weights(config, device, dtype, generator))
-    if tokenizer is None:
+    weights = random_weights(config, device, dtype, generator, shard=shard)
+    decoder = (shard.decoder if shard else Decoder)(config, weights, None)
+    if _lacks(tokenizer, shard):
         tokenizer = toy.make_tokenizer()
     return _bundle(decoder, tokenizer, config.eos_token_ids, device, dtype)
 
@@ -166,20 +177,21 @@ def _load_checkpoint(
     device: torch.device,
     dtype: torch.dtype | None,
     dummy_seed: int | None,
+    shard: "Shard | None",
     quantization: str | None,
 ) -> LoadedModel:
     config = read_config(given, quantization=quantization)
     generation_config = checkpoint.optional_settings(GENERATION_CONFIG)
     eos_token_ids = config.eos_token_ids + generation_config.token_ids("eos_token_id")
-    if tokenizer is None:
+    if _lacks(tokenizer, shard):
         tokenizer = read_tokenizer(checkpoint)
     dtype = dtype or _default_dtype(config.dtype, device)
     if dummy_seed is None:
-        weights = read_weights(config, device, dtype, checkpoint.weight_files())
+        weights = read_weights(config, device, dtype, checkpoint.weight_files(), shard=shard)
     else:
         generator = torch.Generator(device).manual_seed(dummy_seed)
-        weights = random_weights(config, device, dtype, generator)
-    decoder = Decoder(config, weights, generation_config)
+        weights = random_weights(config, device, dtype, generator, shard=shard)
+    decoder = (shard.decoder if shard else Decoder)(config, weights, generation_config)
     return _bundle(decoder, tokenizer, eos_token_ids, device, dtype)
 
 
@@ -190,16 +202,18 @@ def _load_with_transformers(
     device: torch.device,
     dtype: torch.dtype | None,
     dummy_seed: int | None,
+    shard: "Shard | None",
     quantization: str | None,
     trust_remote_code: bool,
     enforce_eager: bool,
 ) -> LoadedModel:
     from pagedkv.engine.model.from_transformers import Pretrained, adapt
 
-    pretrained = Pretrained(checkpoint, given, trust_remote_code, quantization)
+    cut = shard.cut_modules if shard else None
+    pretrained = Pretrained(checkpoint, given, trust_remote_code, quantization, cut=cut)
     generation_config = checkpoint.optional_settings(GENERATION_CONFIG)
     eos_token_ids = _eos_token_ids(pretrained.config, generation_config)
-    if tokenizer is None:
+    if _lacks(tokenizer, shard):
         tokenizer = read_tokenizer(checkpoint)
     top, text = with_text_part(given)
     names_dtype = top.get("dtype") or top.get("torch_dtype")
@@ -217,7 +231,12 @@ def _load_with_transformers(
         config_file=given,
         storage=pretrained.storage,
     )
-    return _bundle(model, tokenizer, eos_token_ids, device, dtype)
+    joined = shard.adapted(model) if shard else model
+    return _bundle(joined, tokenizer, eos_token_ids, device, dtype)
+
+
+def _lacks(tokenizer: Any, shard: "Shard | None") -> bool:
+    return tokenizer is None and (shard is None or shard.rank == 0)
 
 
 def _is_from_transformers(model: Any) -> bool:

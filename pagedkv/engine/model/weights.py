@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -17,6 +18,9 @@ from pagedkv.engine.model.settings import warn
 from pagedkv.engine.model.storage import FLOAT_FORMATS, Rows, Storage, Stored, not_float
 from pagedkv.engine.model.stored import open_tensors
 from pagedkv.errors import CheckpointError
+
+if TYPE_CHECKING:
+    from pagedkv.engine.model.shard import Shard
 
 __all__ = ["FLOAT_FORMATS", "not_float", "random_weights", "read_weights", "warn_of_untied"]
 
@@ -108,22 +112,35 @@ def unstack_experts(name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
 
 
 def random_weights(
-    config: DecoderConfig, device: torch.device, dtype: torch.dtype, generator: torch.Generator
+    config: DecoderConfig,
+    device: torch.device,
+    dtype: torch.dtype,
+    generator: torch.Generator,
+    *,
+    shard: "Shard | None" = None,
 ) -> Weights:
     """Weights that keep activations near 1. They are drawn where `generator` lives."""
-    storage = _storage(config, device, dtype, None)
-    weights = Layout(config, storage).weights
+    storage = whole = _storage(config, device, dtype, None)
+    weights = Layout(shard.config(config) if shard else config, storage).weights
+    if shard:  # all is drawn, so that the model does not depend on the number of ranks
+        Layout(config, whole := Storage(torch.device("meta"), dtype))
     for name, part in storage.parts.items():
         if name.endswith("norm.weight"):
             part.fill_(1)
             continue
-        noise = torch.empty(part.shape, device=generator.device, dtype=torch.float32)
-        storage.fill(name, noise.normal_(std=part.shape[-1] ** -0.5, generator=generator))
+        noise = torch.empty(whole.parts[name].shape, device=generator.device, dtype=torch.float32)
+        noise.normal_(std=noise.shape[-1] ** -0.5, generator=generator)
+        storage.fill(name, shard.values(config, name, noise) if shard else noise)
     return weights
 
 
 def read_weights(
-    config: DecoderConfig, device: torch.device, dtype: torch.dtype, files: WeightFiles
+    config: DecoderConfig,
+    device: torch.device,
+    dtype: torch.dtype,
+    files: WeightFiles,
+    *,
+    shard: "Shard | None" = None,
 ) -> Weights:
     """Check every name and shape in the files first, then copy them one tensor at a time."""
     folder = files.paths[0].parent
@@ -134,10 +151,11 @@ def read_weights(
         _check(config, _storage(config, torch.device("meta"), dtype, stored), stored, folder)
         attentions = (f"model.layers.{index}.self_attn" for index in range(config.num_layers))
         kv_scales = [read_kv_scales(stored, attention) for attention in attentions]
-        storage = _storage(config, device, dtype, stored)
-        weights = Layout(config, storage).weights
+        own = shard.stored(config, stored) if shard else stored
+        storage = _storage(config, device, dtype, own)
+        weights = Layout(shard.config(config) if shard else config, storage).weights
         for name in progress.counted("Loading weights", storage.parts):
-            storage.read(name, stored)
+            storage.read(name, own)
     pairs = zip(weights.layers, kv_scales, strict=True)
     return weights._replace(layers=[layer._replace(kv_scales=scales) for layer, scales in pairs])
 

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ from pagedkv.engine.model.settings import Settings
 from pagedkv.engine.model.storage import Storage, Stored
 from pagedkv.engine.model.stored import StoredTensor, open_tensors
 from pagedkv.engine.model.weights import FLOAT_FORMATS, not_float, warn_of_untied
-from pagedkv.errors import CheckpointError, PagedKVError
+from pagedkv.errors import CheckpointError, InvalidArgumentError, PagedKVError
 
 _AUTO_CLASSES = {
     "AutoModelForCausalLM": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
@@ -41,9 +41,18 @@ class Pretrained:
         given: Settings,
         trust_remote_code: bool,
         quantization: str | None = None,
+        *,
+        cut: Callable[[nn.Module], None] | None = None,
     ) -> None:
+        """`cut` leaves the model with one rank's part, before it goes to its device."""
         refuse_other_files(given)
         self._quantization = Quantization.read(given, quantization)
+        if cut and self._quantization.scheme is not None:
+            raise InvalidArgumentError(
+                "fp8 weights in transformers' code are not supported with tensor_parallel_size "
+                "above 1"
+            )
+        self._cut = cut
         self.storage: Storage | None = None  # of the fp8 weights, once they are loaded
         given = Settings(without_quantization(given.values), given.source)
         self._checkpoint = checkpoint
@@ -71,13 +80,16 @@ class Pretrained:
         self.config = Settings(config.to_dict(), given.source)  # with transformers' defaults
 
     def random(self, device: torch.device, dtype: torch.dtype, seed: int) -> nn.Module:
-        drawn_on = device if self._quantization.scheme is None else torch.device("cpu")
+        shrinks = self._quantization.scheme is not None or self._cut is not None
+        drawn_on = torch.device("cpu") if shrinks else device
         gpus = [device.index] if drawn_on.type == "cuda" else []
         with torch.random.fork_rng(gpus), drawn_on:
             generator = torch.cuda.default_generators[gpus[0]] if gpus else torch.default_generator
             generator.manual_seed(seed)
             model = type(self._empty)._from_config(self._empty.config, dtype=dtype)
         _drop_other_modalities(model)
+        if self._cut:
+            self._cut(model)
         return self._place(model, device, dtype, None)
 
     def read(self, device: torch.device, dtype: torch.dtype) -> nn.Module:
@@ -103,6 +115,8 @@ class Pretrained:
             del floats
             _check_report(model, report, _drop_other_modalities(model), str(folder))
             _warn_if_untied(self._empty, model, folder)
+            if self._cut:
+                self._cut(model)
             if device.type == "cpu":  # or else they would follow any change to the mapped files
                 for tensor in itertools.chain(model.parameters(), model.buffers()):
                     tensor.data = tensor.data.clone()

@@ -35,6 +35,15 @@ class UnknownFormError(Exception):
     """The module is not shown to be of the form that was tried."""
 
 
+class ProjectingModule(nn.Module):
+    """A linear layer that brings its own product."""
+
+    out_features: int
+
+    def projection(self) -> Projection:
+        raise NotImplementedError
+
+
 class Call(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -83,7 +92,7 @@ def is_dense(weight: Tensor, *, flipped: bool = False) -> bool:
 
 def as_linear(module: nn.Module) -> Projection | None:
     """`None` for a subclass or an adapter, which may add to the product."""
-    if isinstance(module, Fp8Module):
+    if isinstance(module, Fp8Module | ProjectingModule):
         return module.projection()
     if type(module) is not nn.Linear or not is_untouched(module):
         return None
