@@ -29,6 +29,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line, by default the process's, and return its exit status."""
     try:
         arguments = _make_parser().parse_args(argv)
+        if (num_ranks := getattr(arguments, "tensor_parallel_size", None) or 1) > 1:
+            from pagedkv.engine.ranks.follower import follow_under_torchrun
+
+            follow_under_torchrun(num_ranks)  # only rank 0 may take the port, or write the files
         status = arguments.run(arguments)
         sys.stdout.flush()
     except KeyboardInterrupt:

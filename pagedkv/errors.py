@@ -48,7 +48,7 @@ class QueueFullError(PagedKVError):
 
 
 class RankLostError(PagedKVError):
-    """A rank of a sharded call did not deliver its part. The decoder takes no more work."""
+    """A rank has ended, failed or stalled. The engine or sharded decoder takes no more work."""
 
 
 class ConstraintError(PagedKVError):

@@ -17,6 +17,8 @@ _OPTIONS: dict[str, tuple[type, str]] = {
     "model_impl": (str, "auto, native for our own decoder, or transformers for its code"),
     "trust_remote_code": (bool, "run model code that comes with the checkpoint"),
     "quantization": (str, "fp8 quantises the weights while loading"),
+    "tensor_parallel_size": (int, "GPUs or processes that each hold a part of the model"),
+    "distributed_timeout_seconds": (float, "a longer step means a lost rank (default: 120)"),
     "block_size": (int, "tokens in a block of the cache"),
     "num_blocks": (int, "size of the cache in blocks"),
     "kv_cache_memory_bytes": (int, "size of the cache in bytes"),

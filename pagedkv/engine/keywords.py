@@ -39,7 +39,7 @@ ENGINE: Harmless = {
         max_parallel_loading_workers safetensors_load_strategy enable_flashinfer_autotune
         renderer_num_workers max_num_partial_prefills max_long_partial_prefills
         max_context_len_to_capture tokenizer_pool_size tokenizer_pool_type scheduler_delay_factor
-        multi_step_stream_outputs distributed_timeout_seconds""",
+        multi_step_stream_outputs""",
         ANY,
     ),
     # Permissions, and settings of features that are refused where they are asked for.
@@ -55,7 +55,7 @@ ENGINE: Harmless = {
         ANY,
     ),
     **_each(
-        """tensor_parallel_size pipeline_parallel_size data_parallel_size data_parallel_size_local
+        """pipeline_parallel_size data_parallel_size data_parallel_size_local
         prefill_context_parallel_size decode_context_parallel_size nnodes stream_interval""",
         1,
     ),

@@ -35,6 +35,7 @@ from pagedkv.scheduler import Scheduler
 
 if TYPE_CHECKING:
     from pagedkv.engine.kv.files import SavedKV
+    from pagedkv.engine.ranks.leader import Leader
 
 NamedTensors = Iterable[tuple[str, torch.Tensor]] | Mapping[str, torch.Tensor]
 Result = TypeVar("Result")
@@ -47,19 +48,33 @@ class LLMEngine(FromEngineArgs):
     exceptions: they change nothing, so that other threads can call them while a step runs.
     """
 
+    _ranks: "Leader | None" = None
+
     @loading_modes()
     def __init__(self, model: Any, **options: Any) -> None:
         settings = EngineOptions.parse(options)
         with progress.bars(settings.use_tqdm_on_load):
+            if settings.tensor_parallel_size == 1:
+                self._start(model, settings)
+            else:
+                self._start_ranks(model, settings)
+
+    def _start_ranks(self, model: Any, settings: EngineOptions) -> None:
+        from pagedkv.engine.ranks.leader import Leader
+        from pagedkv.engine.ranks.leading_runner import LeadingRunner
+
+        self._ranks = ranks = Leader(model, settings)
+        with ranks.starting():
             self._start(model, settings)
+            self._runner = cast(Runner, LeadingRunner(self._live_runner(), ranks))
 
     def _start(self, model: Any, settings: EngineOptions) -> None:
-        others_bytes = allocated_bytes()
+        others_bytes, ranks = allocated_bytes(), self._ranks
         loaded = load_model(
             model,
             tokenizer=settings.tokenizer,
             revision=settings.revision,
-            device=settings.device,
+            device=ranks.device if ranks else settings.device,
             dtype=settings.dtype,
             load_format=settings.load_format,
             seed=settings.seed,
@@ -68,16 +83,19 @@ class LLMEngine(FromEngineArgs):
             enforce_eager=settings.enforce_eager,
             quantization=settings.quantization,
             calculate_kv_scales=settings.calculate_kv_scales and settings.kv_cache_dtype != "auto",
+            shard=ranks.shard() if ranks else None,
         )
         self._device = loaded.device
         self._tokenizer = loaded.tokenizer
-        self._limits = limits = Limits.choose(settings, loaded.device, loaded.model)
+        limits = Limits.choose(settings, loaded.device, loaded.model)
+        self._limits = limits = ranks.share_limits(limits) if ranks else limits
         self._masker = Masker(loaded)
         self._intake = Intake(loaded, settings, limits, self._masker)
 
         runner = Runner(loaded, limits, AttentionPolicy(loaded, limits, settings))
         used_bytes = max(0, allocated_bytes() - others_bytes)
-        num_blocks = start_runner(runner, loaded, settings, limits, used_bytes)
+        agree = ranks.smallest_pool if ranks else None
+        num_blocks = start_runner(runner, loaded, settings, limits, used_bytes, agree=agree)
         self._runner: Runner | None = runner
         self._tables = BlockTableManager(
             num_blocks,
@@ -220,6 +238,7 @@ class LLMEngine(FromEngineArgs):
 
     def load_weights(self, named_tensors: NamedTensors) -> None:
         """Overwrite weights in place, and forget all K and V. A refusal changes nothing."""
+        self._refuse_with_ranks("load_weights")
         trainee = self._live_trainee()
         update = trainee.check_update(named_tensors)
         with self._loop.recovering():
@@ -230,6 +249,7 @@ class LLMEngine(FromEngineArgs):
 
     def sleep(self, level: int = 1) -> None:
         """Give back the pool's memory, and at level 2 the weights' too, until `wake_up`."""
+        self._refuse_with_ranks("sleep")
         trainee = self._live_trainee()
         trainee.check_sleep(level)
         if (runner := self._runner) is not None:
@@ -290,6 +310,10 @@ class LLMEngine(FromEngineArgs):
             raise EngineStoppedError("the engine has been shut down")
         return self._trainee
 
+    def _refuse_with_ranks(self, call: str) -> None:
+        if self._ranks is not None:
+            self._ranks.refuse(call)
+
     def _check_awake(self) -> None:
         if self.is_sleeping():
             raise EngineAsleepError("the engine is asleep: call wake_up first")
@@ -309,6 +333,7 @@ class LLMEngine(FromEngineArgs):
         return self._keeper.pin_job(self._intake.prompts.read(prompt), ttl)
 
     def _export_job(self, prompt: PromptType) -> "Job[SavedKV]":
+        self._refuse_with_ranks("export_kv")
         return self._keeper.export_job(self._intake.prompts.read(prompt), self._live_runner)
 
     def _try_job(self, job: Job[Any]) -> bool:
@@ -336,6 +361,7 @@ class LLMEngine(FromEngineArgs):
         return job.result()
 
     def _import(self, saved: "SavedKV") -> int:
+        self._refuse_with_ranks("import_kv")
         runner = self._live_runner()
         self._tidy()
         arrival = self._keeper.check_import(saved, runner)

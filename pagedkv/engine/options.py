@@ -29,6 +29,7 @@ _CHOICES: keywords.Harmless = {
 }
 _ALIASES = {"num_gpu_blocks_override": "num_blocks"}
 _INTEGER_RANGES = {
+    "tensor_parallel_size": (1, 256),
     "block_size": (1, 2**16),
     "num_blocks": (1, 2**31 - 1),
     "kv_cache_memory_bytes": (1, 2**63 - 1),
@@ -52,6 +53,8 @@ class EngineOptions:
     model_impl: str = "auto"
     trust_remote_code: bool = False
     quantization: str | None = None
+    tensor_parallel_size: int = 1
+    distributed_timeout_seconds: float | None = None
     block_size: int | None = None
     num_blocks: int | None = None
     kv_cache_memory_bytes: int | None = None

@@ -194,7 +194,7 @@ def test_refused_calls_leave_a_running_request_alone(llm):
 @pytest.mark.parametrize(
     "option",
     [
-        {"tensor_parallel_size": 2},
+        {"tensor_parallel_size": 0},
         {"block_size": 0},
         {"num_blocks": 1.5},
         {"max_num_seqs": True},

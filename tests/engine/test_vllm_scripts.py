@@ -73,7 +73,7 @@ def test_arguments_that_ask_for_nothing_change_nothing(llm):
 
 
 def test_one_error_lists_all_that_is_unsupported_or_misspelt(llm):
-    engine = {"tensor_parallel_size": 2, "hf_overrides": {"a": None}, "hf_token": "secret"}
+    engine = {"pipeline_parallel_size": 2, "hf_overrides": {"a": None}, "hf_token": "secret"}
     engine |= {"load_format": "gguf", "kv_cache_dtype": "fp8_e5m2", "generation_config": "a/b"}
     for call, faults, harmless in [
         (make, engine | {"enable_chunked_prefill": False, "swap_spase": None}, "enable_lora"),

@@ -1,0 +1,1 @@
+"""Check and time tensor parallel. See docs/tensor-parallel.md."""
