@@ -27,7 +27,8 @@ def save_model(kind: str, folder: Path) -> Path:
     from bench.architectures.tiny import tiny_model
 
     heads = {"num_attention_heads": 8, "num_key_value_heads": 8 if kind == "mla" else 2}
-    tiny_model(MODELS[kind], vocab_size=VOCAB_SIZE, **heads).save_pretrained(folder / kind)
+    sizes = {"vocab_size": VOCAB_SIZE, "hidden_size": 128, "num_hidden_layers": 2}
+    tiny_model(MODELS[kind], **sizes, **heads).save_pretrained(folder / kind)
     return folder / kind
 
 
@@ -45,7 +46,7 @@ def answers(llm: LLM) -> Answers:
         {"prompt_logprobs": 0, "prompt_logprobs_start": 36},
     ]
     for index, variant in enumerate(variants):
-        usual = {"temperature": 0, "max_tokens": 24, "logprobs": 2, "seed": index}
+        usual = {"temperature": 0, "max_tokens": 14, "logprobs": 2, "seed": index}
         prompt = prefix + draw.choices(range(VOCAB_SIZE), k=3 + 4 * index)
         engine.add_request(str(index), prompt, SamplingParams(**usual | variant, ignore_eos=True))
     outputs = {}

@@ -59,15 +59,6 @@ class LLMEngine(FromEngineArgs):
             else:
                 self._start_ranks(model, settings)
 
-    def _start_ranks(self, model: Any, settings: EngineOptions) -> None:
-        from pagedkv.engine.ranks.leader import Leader
-        from pagedkv.engine.ranks.leading_runner import LeadingRunner
-
-        self._ranks = ranks = Leader(model, settings)
-        with ranks.starting():
-            self._start(model, settings)
-            self._runner = cast(Runner, LeadingRunner(self._live_runner(), ranks))
-
     def _start(self, model: Any, settings: EngineOptions) -> None:
         others_bytes, ranks = allocated_bytes(), self._ranks
         loaded = load_model(
@@ -125,6 +116,15 @@ class LLMEngine(FromEngineArgs):
         self._loop = Loop(
             self._scheduler, self._keeper, self._masker, overlaps=overlaps, seed=settings.seed
         )
+
+    def _start_ranks(self, model: Any, settings: EngineOptions) -> None:
+        from pagedkv.engine.ranks.leader import Leader
+        from pagedkv.engine.ranks.leading_runner import LeadingRunner
+
+        self._ranks = ranks = Leader(model, settings)
+        with ranks.starting():
+            self._start(model, settings)
+            self._runner = cast(Runner, LeadingRunner(self._live_runner(), ranks))
 
     @property
     def max_model_len(self) -> int:

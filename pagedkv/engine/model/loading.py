@@ -209,8 +209,7 @@ def _load_with_transformers(
 ) -> LoadedModel:
     from pagedkv.engine.model.from_transformers import Pretrained, adapt
 
-    cut = shard.cut_modules if shard else None
-    pretrained = Pretrained(checkpoint, given, trust_remote_code, quantization, cut=cut)
+    pretrained = Pretrained(checkpoint, given, trust_remote_code, quantization, shard=shard)
     generation_config = checkpoint.optional_settings(GENERATION_CONFIG)
     eos_token_ids = _eos_token_ids(pretrained.config, generation_config)
     if _lacks(tokenizer, shard):

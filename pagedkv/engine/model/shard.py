@@ -1,5 +1,6 @@
 """The seam through which one rank of several loads only its part of a model."""
 
+from contextlib import AbstractContextManager
 from typing import Protocol
 
 from torch import Tensor, nn
@@ -27,6 +28,12 @@ class Shard(Protocol):
         self, whole: DecoderConfig, weights: Weights, generation_config: Settings | None
     ) -> Decoder:
         """Join the part's weights to those of the other ranks."""
+        ...
+
+    def reading(
+        self, empty: nn.Module, tensors: dict[str, Tensor]
+    ) -> AbstractContextManager[dict[str, Tensor]]:
+        """Around transformers' loading of a model like `empty`. It gives the tensors to load."""
         ...
 
     def cut_modules(self, model: nn.Module) -> None:

@@ -58,7 +58,11 @@ def meet(
     keys = [f"{name}/{rank}" for rank in range(place.size)]
     store.set(keys[place.rank], pickle.dumps(value))  # type: ignore[arg-type]
     while not store.check(keys):
-        check()
+        try:
+            check()
+        except RankLostError:
+            if not store.check(keys):  # a rank that came, and failed since, is for later
+                raise
         time.sleep(POLL_SECONDS)
     return [pickle.loads(store.get(key)) for key in keys]
 

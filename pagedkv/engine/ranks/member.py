@@ -51,6 +51,7 @@ class Member:
         )
         self._meet("connected")
         collectives.warm_up()
+        self._meet("warm")  # so that a bad checkpoint gives rank 0 its own error, and not another's
 
     def shard(self) -> Part:
         assert self._collectives is not None

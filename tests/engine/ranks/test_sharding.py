@@ -9,7 +9,10 @@ import torch
 from bench.architectures.tiny import tiny_model
 from pagedkv.engine.model import load_model
 from pagedkv.engine.model.check.dense import DenseRunner, Piece
+from pagedkv.engine.model.checkpoint import Checkpoint
+from pagedkv.engine.model.from_transformers import Pretrained
 from pagedkv.engine.quantization.scales import values_of
+from pagedkv.engine.ranks.sharding.experts import narrow
 from pagedkv.engine.ranks.sharding.part import Part
 from pagedkv.errors import CheckpointError, InvalidArgumentError
 from tests.engine.model import quantised
@@ -151,9 +154,22 @@ def test_transformers_models(model_type):
     assert copies[0].num_parameters() < 0.75 * whole.num_parameters()
 
 
+@pytest.mark.parametrize(
+    "model_type", ["deepseek_v3", pytest.param("mixtral", marks=pytest.mark.slow)]
+)
+def test_transformers_stacks_only_a_ranks_share_of_the_experts(model_type, tmp_path):
+    (whole := tiny_model(model_type)).save_pretrained(tmp_path)
+    checkpoint, ranks = Checkpoint(str(tmp_path), None), types.SimpleNamespace(rank=1, size=2)
+    shard = types.SimpleNamespace(reading=Part(ranks).reading, cut_modules=lambda model: None)
+    pretrained = Pretrained(checkpoint, checkpoint.config(), False, shard=shard)
+    found = pretrained.read(CPU, torch.float32).model.layers[-1].mlp.experts
+    narrow(expected := whole.model.layers[-1].mlp.experts, ranks)
+    torch.testing.assert_close(found.state_dict(), expected.state_dict(), atol=0, rtol=0)
+
+
 def test_what_transformers_code_cannot_do_is_refused(tmp_path):
     tiny_model("gpt2").save_pretrained(tmp_path)
-    with pytest.raises(InvalidArgumentError, match="GPT2LMHeadModel, for which transformers has"):
+    with pytest.raises(InvalidArgumentError, match="GPT2LMHeadModel, which has no plan"):
         part(tmp_path, 0, 2)
     with pytest.raises(InvalidArgumentError, match="fp8 weights in transformers' code"):
         part(tmp_path, 0, 2, quantization="fp8")

@@ -4,9 +4,9 @@ import contextlib
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
@@ -23,6 +23,9 @@ from pagedkv.engine.model.storage import Storage, Stored
 from pagedkv.engine.model.stored import StoredTensor, open_tensors
 from pagedkv.engine.model.weights import FLOAT_FORMATS, not_float, warn_of_untied
 from pagedkv.errors import CheckpointError, InvalidArgumentError, PagedKVError
+
+if TYPE_CHECKING:
+    from pagedkv.engine.model.shard import Shard
 
 _AUTO_CLASSES = {
     "AutoModelForCausalLM": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
@@ -42,17 +45,16 @@ class Pretrained:
         trust_remote_code: bool,
         quantization: str | None = None,
         *,
-        cut: Callable[[nn.Module], None] | None = None,
+        shard: "Shard | None" = None,
     ) -> None:
-        """`cut` leaves the model with one rank's part, before it goes to its device."""
         refuse_other_files(given)
         self._quantization = Quantization.read(given, quantization)
-        if cut and self._quantization.scheme is not None:
+        if shard and self._quantization.scheme is not None:
             raise InvalidArgumentError(
                 "fp8 weights in transformers' code are not supported with tensor_parallel_size "
                 "above 1"
             )
-        self._cut = cut
+        self._shard = shard
         self.storage: Storage | None = None  # of the fp8 weights, once they are loaded
         given = Settings(without_quantization(given.values), given.source)
         self._checkpoint = checkpoint
@@ -80,7 +82,7 @@ class Pretrained:
         self.config = Settings(config.to_dict(), given.source)  # with transformers' defaults
 
     def random(self, device: torch.device, dtype: torch.dtype, seed: int) -> nn.Module:
-        shrinks = self._quantization.scheme is not None or self._cut is not None
+        shrinks = self._quantization.scheme is not None or self._shard is not None
         drawn_on = torch.device("cpu") if shrinks else device
         gpus = [device.index] if drawn_on.type == "cuda" else []
         with torch.random.fork_rng(gpus), drawn_on:
@@ -88,8 +90,8 @@ class Pretrained:
             generator.manual_seed(seed)
             model = type(self._empty)._from_config(self._empty.config, dtype=dtype)
         _drop_other_modalities(model)
-        if self._cut:
-            self._cut(model)
+        if self._shard:
+            self._shard.cut_modules(model)
         return self._place(model, device, dtype, None)
 
     def read(self, device: torch.device, dtype: torch.dtype) -> nn.Module:
@@ -99,11 +101,15 @@ class Pretrained:
             floats, plain = self._quantization.floats(stored, device, dtype)
             _refuse_integer_weights(self._empty, plain)
             try:
-                with _blaming(f"the weights in {folder}"), torch.random.fork_rng([]):
+                with (
+                    _blaming(f"the weights in {folder}"),
+                    torch.random.fork_rng([]),
+                    self._reading(plain, floats) as tensors,
+                ):
                     model, report = type(self._empty).from_pretrained(
                         None,
                         config=self._empty.config,
-                        state_dict={name: tensor.read() for name, tensor in plain.items()} | floats,
+                        state_dict=tensors,
                         dtype=dtype,
                         ignore_mismatched_sizes=True,  # to name them below
                         output_loading_info=True,
@@ -112,16 +118,24 @@ class Pretrained:
             except CheckpointError:
                 _refuse_missing_experts(stored, folder)
                 raise
-            del floats
+            del floats, tensors
             _check_report(model, report, _drop_other_modalities(model), str(folder))
             _warn_if_untied(self._empty, model, folder)
-            if self._cut:
-                self._cut(model)
+            if self._shard:
+                self._shard.cut_modules(model)
             if device.type == "cpu":  # or else they would follow any change to the mapped files
                 for tensor in itertools.chain(model.parameters(), model.buffers()):
                     tensor.data = tensor.data.clone()
             self._quantization.note_kv_scales(model, stored)
             return self._place(model, device, dtype, stored)
+
+    def _reading(
+        self, plain: Stored, floats: dict[str, torch.Tensor]
+    ) -> contextlib.AbstractContextManager[dict[str, torch.Tensor]]:
+        tensors = {name: tensor.read() for name, tensor in plain.items()} | floats
+        if self._shard is None:
+            return contextlib.nullcontext(tensors)
+        return self._shard.reading(self._empty, tensors)
 
     def _place(
         self, model: nn.Module, device: torch.device, dtype: torch.dtype, stored: Stored | None

@@ -22,20 +22,14 @@ class Cut(NamedTuple):
     def shape(self, whole: Any) -> list[int]:
         return [self.size if axis == self.axis else size for axis, size in enumerate(whole)]
 
-    def index(self, whole: Any) -> tuple[slice, ...]:
-        """Of the values that exist."""
-        start, stop = (min(end, whole[self.axis]) for end in (self.start, self.start + self.size))
-        return (*[slice(None)] * self.axis, slice(start, stop))
-
-    def padded(self, values: Tensor) -> Tensor:
+    def of(self, whole: Tensor) -> Tensor:
+        """A view, unless it needs padding."""
+        values = whole[(*[slice(None)] * self.axis, slice(self.start, self.start + self.size))]
         if values.shape[self.axis] == self.size:
             return values
-        out = torch.zeros(self.shape(values.shape), dtype=values.dtype, device=values.device)
+        out = torch.zeros(self.shape(whole.shape), dtype=whole.dtype, device=whole.device)
         out.narrow(self.axis, 0, values.shape[self.axis]).copy_(values)
         return out
-
-    def of(self, whole: Tensor) -> Tensor:
-        return self.padded(whole[self.index(whole.shape)])
 
 
 def share_of(width: int, num_ranks: int, unit: int | None = None) -> int:

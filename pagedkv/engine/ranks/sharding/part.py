@@ -1,5 +1,6 @@
 """The `Shard` that the loader is given."""
 
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -40,8 +41,15 @@ class Part(NamedTuple):
             config, weights, generation_config, vocab_size=vocab_size, ranks=self.ranks
         )
 
+    def reading(
+        self, empty: nn.Module, tensors: dict[str, Tensor]
+    ) -> AbstractContextManager[dict[str, Tensor]]:
+        from pagedkv.engine.ranks.sharding.experts import reading_narrow  # it imports transformers
+
+        return reading_narrow(empty, tensors, self.ranks)
+
     def cut_modules(self, model: nn.Module) -> None:
-        from pagedkv.engine.ranks.sharding.modules import cut_modules  # it imports transformers
+        from pagedkv.engine.ranks.sharding.modules import cut_modules
 
         cut_modules(model, self.ranks)
 
