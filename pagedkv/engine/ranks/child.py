@@ -21,13 +21,18 @@ def main(parent: int, store_path: str, rank: int, size: int) -> None:
     store = dist.FileStore(store_path)
     while (job := Job.find(store)) is None:
         time.sleep(POLL_SECONDS)
-    follow(store, Place(rank, size, rank, size), job)
+    follow(store, Place(rank, size, rank, size), job, lambda: _end_if_orphaned(parent, folder))
     os._exit(0)
 
 
 def _end_with(parent: int, folder: str) -> None:
     """A pipe would not tell, since any process that the parent forks holds it open."""
-    while os.getppid() == parent:
+    while True:
+        _end_if_orphaned(parent, folder)
         time.sleep(POLL_SECONDS)
-    shutil.rmtree(folder, ignore_errors=True)
-    os._exit(1)
+
+
+def _end_if_orphaned(parent: int, folder: str) -> None:
+    if os.getppid() != parent:
+        shutil.rmtree(folder, ignore_errors=True)
+        os._exit(1)

@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -26,6 +27,7 @@ from pagedkv.engine.runner import Runner
 from pagedkv.errors import PagedKVError, RankLostError
 
 GRACE_SECONDS = 1  # for rank 0 to tell its callers, since torchrun ends it once any rank has ended
+LINGER_SECONDS = 10
 
 
 def follow_under_torchrun(size: int) -> None:
@@ -37,24 +39,27 @@ def follow_under_torchrun(size: int) -> None:
         sys.exit(0)
 
 
-def follow(store: dist.Store, place: Place, job: Job) -> None:
-    """Until rank 0 shuts its engine down. Any failure ends the process."""
+def follow(
+    store: dist.Store, place: Place, job: Job, tidy: Callable[[], None] = lambda: None
+) -> None:
+    """Until rank 0 shuts its engine down. Any failure ends the process, after a call of `tidy`."""
     follower = None
     try:
-        follower = Follower(store, place, job)
+        follower = Follower(store, place, job, tidy)
         follower.run()
-    except RankLostError:  # another's fault, and rank 0 will say whose
-        _leave()
+    except RankLostError:  # another's fault. To end at once might draw rank 0's blame.
+        time.sleep(LINGER_SECONDS)
+        _leave(tidy)
     except BaseException as error:
         if follower is None or not follower.report(error) or not isinstance(error, PagedKVError):
             traceback.print_exc()
-        _leave()
+        _leave(tidy)
 
 
 class Follower(Member):
-    def __init__(self, store: dist.Store, place: Place, job: Job) -> None:
+    def __init__(self, store: dist.Store, place: Place, job: Job, tidy: Callable[[], None]) -> None:
         super().__init__(place, job.options)
-        self._store, self._job = store, job
+        self._store, self._job, self._tidy = store, job, tidy
         self._commands: queue.SimpleQueue[tuple[str, Any] | None] = queue.SimpleQueue()
 
     def run(self) -> None:
@@ -126,17 +131,18 @@ class Follower(Member):
             while (command := link.receive(0)) is not None:
                 self._commands.put(command)
         except RankLostError:
-            _leave()
+            _leave(self._tidy)
         except BaseException:
             traceback.print_exc()
-            _leave()
+            _leave(self._tidy)
         self._commands.put(None)
 
 
-def _leave() -> NoReturn:
+def _leave(tidy: Callable[[], None]) -> NoReturn:
     """Without the interpreter's clean-up, which could wait for the GPU."""
     try:
         sys.stderr.flush()
         time.sleep(GRACE_SECONDS)
+        tidy()
     finally:
         os._exit(1)

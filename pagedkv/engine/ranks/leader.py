@@ -23,7 +23,7 @@ from pagedkv.errors import InvalidArgumentError, RankLostError
 
 DEFAULT_TIMEOUT_SECONDS = 120
 TICK_SECONDS = 0.25
-REASON_SECONDS = 2  # a broken connection may show here before the news of what broke it
+REASON_SECONDS = 5  # a broken connection may show here before the news of what broke it
 FAREWELL_SECONDS = 10
 # They may hold a user's objects, and only rank 0 has a use for them.
 _OWN_OPTIONS = ("tokenizer", "chat_template", "admission_policy", "eviction_policy")

@@ -62,12 +62,13 @@ def listening(processes):
 
 def wait_until(condition):
     deadline = time.monotonic() + PATIENCE
-    while not condition():
+    while not (result := condition()):
         assert time.monotonic() < deadline
         time.sleep(0.05)
+    return result
 
 
-def are_gone(processes):
+def wait_until_gone(processes):
     """An orphan stays a zombie where nothing reaps it, as in some containers."""
 
     def is_gone(process):
@@ -75,4 +76,4 @@ def are_gone(processes):
             return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
         return True
 
-    return all(map(is_gone, processes))
+    wait_until(lambda: all(map(is_gone, processes)))

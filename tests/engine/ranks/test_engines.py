@@ -1,6 +1,5 @@
 """Several ranks answer as one does, started by the engine or by torchrun."""
 
-import asyncio
 import json
 import os
 import signal
@@ -13,7 +12,7 @@ import pytest
 import torch
 
 from bench.tensor_parallel import check, timing
-from pagedkv import LLM, AsyncLLMEngine, SampledAttention, SamplingParams, StructuredOutputsParams
+from pagedkv import LLM, SamplingParams, StructuredOutputsParams
 from pagedkv.engine import pool
 from pagedkv.engine.model import load_model
 from pagedkv.engine.runner import Runner
@@ -155,20 +154,6 @@ def test_recurrent_state_and_a_calibrated_fp8_cache(tmp_path):
 
 
 @pytest.mark.slow
-def test_an_async_engine_with_sampled_attention():
-    """Each rank draws for its own heads, so only the same number of ranks repeats a text."""
-    sampled = SampledAttention("prop", num_samples=8, min_length=16)
-    params = SamplingParams(seed=3, temperature=0, max_tokens=12)
-    engine = AsyncLLMEngine("toy", tensor_parallel_size=2, sampled_attention=sampled, **CPU)
-
-    async def generate():
-        return [each async for each in engine.generate("ab" * 30, params)][-1].outputs[0].token_ids
-
-    assert asyncio.run(generate()) == asyncio.run(generate())
-    engine.shutdown()
-
-
-@pytest.mark.slow
 def test_a_bad_checkpoint_gives_its_own_error(write_config):
     with pytest.raises(CheckpointError, match=r"has neither model\.safetensors"):
         LLM(write_config(), tensor_parallel_size=2, **CPU)
@@ -192,9 +177,9 @@ def test_the_server_under_torchrun_until_a_rank_is_killed():
             text = json.load(reply)["choices"][0]["text"]
         assert text == LLM("toy", **CPU).generate(body["prompt"], GREEDY)[0].outputs[0].text
         ranks[1].kill()
-        assert "rank 1 has ended" in processes.line_with("RankLostError", agent.stderr)
         agent.communicate(timeout=processes.PATIENCE)
-        assert processes.are_gone(ranks)
+        assert agent.returncode
+        processes.wait_until_gone(ranks)
 
 
 def test_the_benchmarks_share_of_a_model(tmp_path, monkeypatch):

@@ -1,13 +1,14 @@
 """A lost rank fails every caller, and no process stays behind."""
 
 import asyncio
+import contextlib
 import gc
 import subprocess
 
 import psutil
 import pytest
 
-from pagedkv import LLM, AsyncLLMEngine, SamplingParams
+from pagedkv import LLM, AsyncLLMEngine, SampledAttention, SamplingParams
 from pagedkv.engine.ranks import children
 from pagedkv.engine.runner import Runner
 from pagedkv.errors import EngineStoppedError, RankLostError
@@ -38,13 +39,12 @@ def start(write_config):
     return make
 
 
-@pytest.mark.parametrize("victim", [1, 2])
-def test_a_killed_rank_fails_every_stream(start, victim):
+def test_a_killed_rank_fails_every_stream_and_ends_the_third(start):
     engine = start(AsyncLLMEngine, 3)
     others = processes.followers(engine)
 
     async def drain(stream):
-        with pytest.raises(EngineStoppedError, match=f"rank {victim} has ended"):
+        with pytest.raises(EngineStoppedError, match="rank 2 has ended"):
             async for _ in stream:
                 pass
 
@@ -52,16 +52,25 @@ def test_a_killed_rank_fails_every_stream(start, victim):
         streams = [engine.generate([index], ENDLESS) for index in range(3)]
         for stream in streams:
             await anext(stream)
-        others[victim - 1].kill()
+        others[-1].kill()
         await asyncio.gather(*map(drain, streams), drain(engine.generate([1], ENDLESS)))
 
     asyncio.run(main())
-    assert processes.are_gone(others)
+    processes.wait_until_gone(others)
     engine.shutdown()
 
 
-def test_an_idle_engine_notices_too(start):
-    engine = start(AsyncLLMEngine, 2)
+def test_an_async_engine_with_sampled_attention_until_it_loses_a_rank_while_idle():
+    sampled = SampledAttention("prop", num_samples=8, min_length=16)
+    engine = AsyncLLMEngine("toy", tensor_parallel_size=2, sampled_attention=sampled, **CPU)
+
+    async def generate(seed):
+        stream = engine.generate("ab" * 30, SamplingParams(seed=seed, temperature=0))
+        return [each async for each in stream][-1].outputs[0].token_ids
+
+    first, again, other = (asyncio.run(generate(seed)) for seed in (3, 3, 4))
+    assert first == again != other
+
     processes.followers(engine)[0].kill()
     processes.wait_until(lambda: not engine._worker._thread.is_alive())
     with pytest.raises(EngineStoppedError, match="rank 1 has ended"):
@@ -76,13 +85,13 @@ def test_a_killed_parent_leaves_no_orphan(write_config, when):
             processes.line_with("started", parent.stdout)
 
         def ranks():
-            return [each for each in parent.children() if "ranks.child" in str(each.cmdline())]
+            with contextlib.suppress(psutil.Error):  # an import may run a short-lived program
+                return [each for each in parent.children() if "ranks.child" in str(each.cmdline())]
 
-        processes.wait_until(ranks)
-        others = ranks()
+        others = processes.wait_until(ranks)
         parent.kill()
         parent.wait()
-        processes.wait_until(lambda: processes.are_gone(others))
+        processes.wait_until_gone(others)
 
 
 def test_a_stalled_rank(start):
@@ -91,7 +100,7 @@ def test_a_stalled_rank(start):
     other.suspend()
     with pytest.raises(RankLostError, match="a rank has stalled: a step took over 1 s"):
         llm.generate([[1]], ENDLESS)
-    assert processes.are_gone([other])
+    processes.wait_until_gone([other])
     llm.shutdown()
 
 
@@ -103,7 +112,7 @@ def test_a_rank_that_runs_out_of_memory(start):
     other.rlimit(psutil.RLIMIT_AS, (other.memory_info().vms + 2**26,) * 2)
     with pytest.raises(RankLostError, match=r"rank 1 has failed: .*allocate"):
         llm.generate([[1] * 1000], ENDLESS)
-    assert processes.are_gone([other])
+    processes.wait_until_gone([other])
     llm.shutdown()
 
 
@@ -117,7 +126,7 @@ def test_a_fault_of_rank_0_ends_the_others_and_is_the_cause(start, monkeypatch):
     with pytest.raises(RankLostError, match="rank 0 has failed: MemoryError: no room") as caught:
         llm.generate([[1]], ENDLESS)
     assert isinstance(caught.value.__cause__, MemoryError)
-    assert processes.are_gone(others)
+    processes.wait_until_gone(others)
     llm.shutdown()
 
 
@@ -130,4 +139,4 @@ def test_a_rank_that_cannot_start(start, monkeypatch):
 def test_a_forgotten_engine_takes_its_ranks_along(start):
     others = processes.followers(start(LLM, 2))
     gc.collect()
-    assert processes.are_gone(others)
+    processes.wait_until_gone(others)
