@@ -19,10 +19,10 @@ from pagedkv.engine.ranks.place import Place
 from pagedkv.errors import RankLostError
 
 ABORT_SECONDS = 5
-# Each is a default, which the user's environment overrides.
+WARM_UP_SIZES = [2**power for power in range(8, 27)]  # of 16-bit values
+# Defaults for torch's side. NCCL's own stay as they are: it reads each once in a process, so an
+# earlier user in rank 0's could leave the ranks at odds.
 _NCCL_DEFAULTS = {
-    "NCCL_RUNTIME_CONNECT": "0",  # take all buffers now: before the pool is sized, in no capture
-    "NCCL_GRAPH_REGISTER": "0",  # the graphs share their memory, and are many
     "TORCH_NCCL_CUDA_EVENT_CACHE": "0",  # no event passes from a capture to torch's watchdog
     # A lost rank is an error for the callers, and torch would end their process over it.
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
@@ -54,7 +54,13 @@ class Collectives:
         return self  # copies of a transformers model share it, as they do its weights
 
     def warm_up(self) -> None:
-        """NCCL connects in its first call, which no graph could hold."""
+        """NCCL picks an algorithm by size, and connects and takes its buffers at the first use.
+
+        That must come before the pool is sized, and outside any capture.
+        """
+        for size in WARM_UP_SIZES if self._uses_nccl else ():
+            x = torch.zeros(size, device=self._device, dtype=torch.float16)
+            self.gather(self.sum(x)[: size // self.size])
         ones = torch.ones(1, 1, device=self._device, dtype=torch.float32)
         if self.gather(self.sum(self.from_first(ones))).sum().item() != self.size**2:
             raise RankLostError("the ranks' first exchange gave a wrong result")
@@ -119,7 +125,7 @@ def _nccl_group(store: dist.Store, place: Place) -> Any:
 
 @contextlib.contextmanager
 def _nccl_environment(place: Place) -> Iterator[None]:
-    """NCCL has no other way to take these, and reads each when it first needs it."""
+    """There is no other way to give these."""
     wanted = {name: value for name, value in _NCCL_DEFAULTS.items() if name not in os.environ}
     if place.is_one_machine:
         wanted["NCCL_SOCKET_IFNAME"] = "=lo"
