@@ -20,7 +20,7 @@ from torch.nn import functional
 
 from bench.engine.perplexity import LENGTH, MODEL, TOPICS
 from pagedkv import LLM, SamplingParams
-from pagedkv.engine import llm_engine
+from pagedkv.engine import assembly
 from pagedkv.engine.layers import reference
 from pagedkv.engine.model import load_model
 from pagedkv.engine.quantization.scales import Block, dequantise, quantise
@@ -52,7 +52,7 @@ def perplexity(
         return functional.linear(x, *projection)
 
     loaded: Any = load_model(MODEL, device="cpu", **loading)
-    with mock.patch.object(llm_engine, "load_model", return_value=loaded):
+    with mock.patch.object(assembly, "load_model", return_value=loaded):
         llm = LLM(MODEL, device="cpu", kv_cache_dtype=kv_cache_dtype)
     prompts = [loaded.tokenizer.encode(topics[name])[:LENGTH] for name in TOPICS]
     with mock.patch.object(reference, "linear", linear):

@@ -12,21 +12,18 @@ from pagedkv.cache import BlockTableManager
 from pagedkv.cache.events import KVEvent
 from pagedkv.cache.pins import Pin
 from pagedkv.engine import keywords, progress
+from pagedkv.engine.assembly import Assembly
 from pagedkv.engine.engine_args import FromEngineArgs
-from pagedkv.engine.graphs import Buckets
 from pagedkv.engine.intake import Intake, checked_request_id
 from pagedkv.engine.kv import CacheKeeper, Job
-from pagedkv.engine.limits import Limits
 from pagedkv.engine.loop import Loop
 from pagedkv.engine.masking import Masker
-from pagedkv.engine.model import load_model
 from pagedkv.engine.modes import loading_modes
 from pagedkv.engine.options import EngineOptions
 from pagedkv.engine.outputs import RequestOutput
-from pagedkv.engine.pool import allocated_bytes, start_runner
 from pagedkv.engine.prompts import PromptType
 from pagedkv.engine.request import Request
-from pagedkv.engine.runner import NewRunner, Runner, new_runner
+from pagedkv.engine.runner import Runner
 from pagedkv.engine.sampling.params import SamplingParams
 from pagedkv.engine.stats import EngineStats
 from pagedkv.engine.training import Trainee
@@ -35,6 +32,7 @@ from pagedkv.scheduler import Scheduler
 
 if TYPE_CHECKING:
     from pagedkv.engine.kv.files import SavedKV
+    from pagedkv.engine.ranks.leader import Leader
 
 NamedTensors = Iterable[tuple[str, torch.Tensor]] | Mapping[str, torch.Tensor]
 Result = TypeVar("Result")
@@ -47,52 +45,25 @@ class LLMEngine(FromEngineArgs):
     exceptions: they change nothing, so that other threads can call them while a step runs.
     """
 
+    _ranks: "Leader | None" = None
+
     @loading_modes()
     def __init__(self, model: Any, **options: Any) -> None:
         settings = EngineOptions.parse(options)
         with progress.bars(settings.use_tqdm_on_load):
-            self._start(model, settings)
+            if settings.tensor_parallel_size == 1:
+                self._start(model, settings)
+            else:
+                self._start_ranks(model, settings)
 
     def _start(self, model: Any, settings: EngineOptions) -> None:
-        others_bytes, drafting = allocated_bytes(), None
-        if settings.speculative_config not in (None, {}):
-            from pagedkv.engine.speculation import config, speculator
-
-            drafting = config.read_config(settings)
-        loaded = load_model(
-            model,
-            tokenizer=settings.tokenizer,
-            revision=settings.revision,
-            device=settings.device,
-            dtype=settings.dtype,
-            load_format=settings.load_format,
-            seed=settings.seed,
-            model_impl=settings.model_impl,
-            trust_remote_code=settings.trust_remote_code,
-            enforce_eager=settings.enforce_eager,
-            quantization=settings.quantization,
-            calculate_kv_scales=settings.calculate_kv_scales and settings.kv_cache_dtype != "auto",
-        )
-        self._device = loaded.device
-        self._tokenizer = loaded.tokenizer
-        self._limits = limits = Limits.choose(settings, loaded.device, loaded.model)
-        if settings.deterministic:
-            from pagedkv.engine.deterministic.choice import make_deterministic
-
-            sizes = {shape.num_tokens for shape in Buckets(limits).largest_first()}
-            if drafting is not None:
-                sizes |= speculator.step_sizes(drafting, limits)
-            loaded = make_deterministic(loaded, settings, limits, sizes)
+        assembly = Assembly(model, settings, self._ranks)
+        loaded, limits = assembly.loaded, assembly.limits
+        self._device, self._tokenizer, self._limits = loaded.device, loaded.tokenizer, limits
         self._masker = Masker(loaded)
         self._intake = Intake(loaded, settings, limits, self._masker)
 
-        make_runner: NewRunner = new_runner
-        pacer = None
-        if drafting is not None:
-            make_runner, pacer = speculator.prepare(drafting, loaded, limits, settings)
-        runner = make_runner(loaded, limits, settings, None)
-        used_bytes = max(0, allocated_bytes() - others_bytes)
-        num_blocks = start_runner(runner, loaded, settings, limits, used_bytes)
+        runner, num_blocks = assembly.start()
         self._runner: Runner | None = runner
         self._tables = BlockTableManager(
             num_blocks,
@@ -102,7 +73,13 @@ class LLMEngine(FromEngineArgs):
         )
         is_own = isinstance(model, str | os.PathLike)
         self._trainee: Trainee | None = Trainee(
-            loaded, limits, settings, runner, num_blocks, is_own=is_own, new_runner=make_runner
+            loaded,
+            limits,
+            settings,
+            runner,
+            num_blocks,
+            is_own=is_own,
+            new_runner=assembly.new_runner,
         )
         self._keeper = CacheKeeper(loaded, settings, runner, self._tables, is_own=is_own)
         tidy = weakref.WeakMethod(self._tidy)  # so that a pin does not keep the engine's memory
@@ -125,8 +102,17 @@ class LLMEngine(FromEngineArgs):
             self._masker,
             overlaps=overlaps,
             seed=settings.seed,
-            pacer=pacer,
+            pacer=assembly.pacer,
         )
+
+    def _start_ranks(self, model: Any, settings: EngineOptions) -> None:
+        from pagedkv.engine.ranks.leader import Leader
+        from pagedkv.engine.ranks.leading_runner import LeadingRunner
+
+        self._ranks = ranks = Leader(model, settings)
+        with ranks.starting():
+            self._start(model, settings)
+            self._runner = cast(Runner, LeadingRunner(self._live_runner(), ranks))
 
     @property
     def max_model_len(self) -> int:
@@ -240,6 +226,7 @@ class LLMEngine(FromEngineArgs):
 
     def load_weights(self, named_tensors: NamedTensors) -> None:
         """Overwrite weights in place, and forget all K and V. A refusal changes nothing."""
+        self._refuse_with_ranks("load_weights")
         trainee = self._live_trainee()
         update = trainee.check_update(named_tensors)
         with self._loop.recovering():
@@ -250,6 +237,7 @@ class LLMEngine(FromEngineArgs):
 
     def sleep(self, level: int = 1) -> None:
         """Give back the pool's memory, and at level 2 the weights' too, until `wake_up`."""
+        self._refuse_with_ranks("sleep")
         trainee = self._live_trainee()
         trainee.check_sleep(level)
         if (runner := self._runner) is not None:
@@ -312,6 +300,10 @@ class LLMEngine(FromEngineArgs):
             raise EngineStoppedError("the engine has been shut down")
         return self._trainee
 
+    def _refuse_with_ranks(self, call: str) -> None:
+        if self._ranks is not None:
+            self._ranks.refuse(call)
+
     def _check_awake(self) -> None:
         if self.is_sleeping():
             raise EngineAsleepError("the engine is asleep: call wake_up first")
@@ -331,6 +323,7 @@ class LLMEngine(FromEngineArgs):
         return self._keeper.pin_job(self._intake.prompts.read(prompt), ttl)
 
     def _export_job(self, prompt: PromptType) -> "Job[SavedKV]":
+        self._refuse_with_ranks("export_kv")
         return self._keeper.export_job(self._intake.prompts.read(prompt), self._live_runner)
 
     def _try_job(self, job: Job[Any]) -> bool:
@@ -358,6 +351,7 @@ class LLMEngine(FromEngineArgs):
         return job.result()
 
     def _import(self, saved: "SavedKV") -> int:
+        self._refuse_with_ranks("import_kv")
         runner = self._live_runner()
         self._tidy()
         arrival = self._keeper.check_import(saved, runner)

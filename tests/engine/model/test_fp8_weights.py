@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from bench.architectures.compare import ENGINE, TOLERANCE, compare
-from pagedkv import LLM
-from pagedkv.engine import llm_engine
+from pagedkv import LLM, SamplingParams
+from pagedkv.engine import assembly
 from pagedkv.engine.layers import Linear
 from pagedkv.engine.model import load_model
 from pagedkv.errors import CheckpointError, InvalidArgumentError
@@ -106,12 +106,12 @@ def test_quantising_while_loading(save_checkpoint, tmp_path, monkeypatch, load_f
 def test_the_engine_quantises_the_toy(monkeypatch):
     def logprobs():
         llm = LLM("toy", device="cpu", num_blocks=8)
-        [output] = llm.generate("Hi", llm_engine.SamplingParams(temperature=0, logprobs=0))
+        [output] = llm.generate("Hi", SamplingParams(temperature=0, logprobs=0))
         return output.outputs[0].cumulative_logprob
 
     exact = logprobs()
     fp8 = lambda *model, **options: load_model(*model, **options | {"quantization": "fp8"})  # noqa: E731
-    monkeypatch.setattr(llm_engine, "load_model", fp8)
+    monkeypatch.setattr(assembly, "load_model", fp8)
     assert exact != logprobs() == pytest.approx(exact, rel=0.2)
 
 

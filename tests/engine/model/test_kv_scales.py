@@ -10,7 +10,7 @@ from bench.architectures.compare import ENGINE, TOLERANCE, compare
 from bench.architectures.tiny import tiny_model
 from pagedkv import LLM, SamplingParams
 from pagedkv.attention.sampled import SampledAttention
-from pagedkv.engine import llm_engine
+from pagedkv.engine import assembly
 from pagedkv.engine.model import KVSpec, load_model
 from pagedkv.errors import CheckpointError, InvalidArgumentError
 from tests.engine.layered import STATE, Layered, text
@@ -37,7 +37,7 @@ def engine_error(source, model, **options):
 
 def calibrating(monkeypatch):
     load = lambda *model, **options: load_model(*model, **options | {"calculate_kv_scales": True})  # noqa: E731
-    monkeypatch.setattr(llm_engine, "load_model", load)
+    monkeypatch.setattr(assembly, "load_model", load)
 
 
 def test_stored_and_calibrated_scales_keep_the_range(loud, tmp_path, monkeypatch):
