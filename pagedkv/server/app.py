@@ -142,12 +142,7 @@ class _Routes:
         }
 
     async def check_key(self, request: Request) -> None:
-        if self._api_key is None:
-            return
-        scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        is_right = secrets.compare_digest(key.strip().encode(), self._api_key.encode())
-        if scheme.lower() != "bearer" or not is_right:
-            raise Refusal(401, "the API key is missing or wrong", code="invalid_api_key")
+        check_key(request, self._api_key)
 
     async def completions(self, request: Request) -> Response:
         return await self._answer(request, CompletionBody)
@@ -231,7 +226,7 @@ class _Routes:
         media_type = request.headers.get("content-type", "").partition(";")[0]
         if media_type.strip().lower() != "application/json":
             raise Refusal(415, "the Content-Type must be application/json")
-        body = parse(kind, await _read_bytes(request, self._max_body_bytes, self._upload_timeout))
+        body = parse(kind, await read_bytes(request, self._max_body_bytes, self._upload_timeout))
         if body.model:
             self._check_model(body.model)
         return body
@@ -263,7 +258,16 @@ async def _while_healthy(engine: AsyncLLMEngine) -> AsyncIterator[None]:
         await engine.check_health()
 
 
-async def _read_bytes(request: Request, limit: int, seconds: float) -> bytes:
+def check_key(request: Request, api_key: str | None) -> None:
+    if api_key is None:
+        return
+    scheme, _, key = request.headers.get("authorization", "").partition(" ")
+    is_right = secrets.compare_digest(key.strip().encode(), api_key.encode())
+    if scheme.lower() != "bearer" or not is_right:
+        raise Refusal(401, "the API key is missing or wrong", code="invalid_api_key")
+
+
+async def read_bytes(request: Request, limit: int, seconds: float) -> bytes:
     """Counted as they come, since a chunked body states no length."""
     data = bytearray()
     try:
