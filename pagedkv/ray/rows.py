@@ -103,7 +103,8 @@ def _without_nulls(value: Any) -> Any:
 def _row_params(params: SamplingParams, given: object) -> SamplingParams:
     if not isinstance(given, dict) or not all(isinstance(name, str) for name in given):
         raise InvalidArgumentError(f"sampling_params must be a dict by name, not {kind_of(given)}")
-    params = dataclasses.replace(params, **given | {"output_kind": RequestOutputKind.FINAL_ONLY})
+    params = dataclasses.replace(params, **given)
+    params.output_kind = RequestOutputKind.FINAL_ONLY
     check_params(params)
     return params
 
