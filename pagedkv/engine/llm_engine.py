@@ -346,8 +346,10 @@ class LLMEngine(FromEngineArgs):
                 with self._loop.recovering():
                     while not request.state.finished:
                         self._loop.advance(self._live_runner())
-            finally:
                 self.abort_request(request.request_id)
+            except BaseException:  # not `finally`, in which Ctrl-C could land
+                self.abort_request(request.request_id)
+                raise
         return job.result()
 
     def _import(self, saved: "SavedKV") -> int:

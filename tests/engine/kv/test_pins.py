@@ -181,3 +181,17 @@ def test_the_async_engine_has_the_same_calls(tmp_path):
         asyncio.run(asyncio.wait_for(main(), 60))
     finally:
         engine.shutdown()
+
+
+def test_ctrl_c_while_a_pin_tidies_up_leaves_no_request(monkeypatch):
+    llm = make()
+    abort = llm.llm_engine.abort_request
+
+    def interrupt(request_id):
+        monkeypatch.setattr(llm.llm_engine, "abort_request", abort)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(llm.llm_engine, "abort_request", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        llm.pin(text(9))
+    assert not llm.llm_engine.has_unfinished_requests()
