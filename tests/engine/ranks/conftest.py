@@ -1,4 +1,5 @@
 import os
+import signal
 import tempfile
 from pathlib import Path
 
@@ -23,3 +24,11 @@ def leaves_nothing(tmp_path_factory, monkeypatch):
         process.kill()
     assert not left
     assert not list(folder.glob("pagedkv-ranks-*"))
+
+
+@pytest.fixture(autouse=True)
+def hears_ctrl_c():
+    """A test runner that was started in the background ignores it."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
