@@ -75,6 +75,16 @@ def test_at_real_sizes(device, case):
     assert compare(device, "triton", 1301, chunks, {"dtype": torch.bfloat16} | shape, options)
 
 
+@pytest.mark.gpu
+def test_a_cache_among_other_layers_gives_the_same_bits(device):
+    batch = make_batch(device, [300, 37], heads=(6, 3), dims=(64, 64), dtype=torch.bfloat16)
+    q, *caches, tables, seq_lens = batch.decode
+    size = caches[0][0].numel()
+    moved = [x.new_zeros(len(x), size + 64)[:, :size].view(x.shape).copy_(x) for x in caches]
+    results = (paged_decode(q, *x, tables, seq_lens, batch_invariant=True) for x in (caches, moved))
+    assert torch.equal(*results)
+
+
 def test_dense_attention_gives_the_bits_of_decode(device, backend, half):
     batch = make_batch(device, [70], heads=(2, 1), dtype=half)
     options = {"backend": backend, "batch_invariant": True, "return_lse": True}

@@ -90,7 +90,7 @@ def attend(call: Call, planned: Plan) -> None:
     results = _results(call, config, 1 if config.invariant else card.num_sms)
     caches = call.k_cache, call.v_cache
     describe = tma.describe_fenced if config.invariant else tma.describe
-    block_strides = [x.stride(0) // x.stride(1) if config.invariant else None for x in caches]
+    k_steps, v_steps = (tma.fence_steps(x) if config.invariant else (None, None) for x in caches)
     runtime.launch(
         hopper_prefill, (programs,), device,
         records,
@@ -100,7 +100,7 @@ def attend(call: Call, planned: Plan) -> None:
         *results,
         float(call.scale), None if call.soft_cap is None else float(call.soft_cap), _window(call),
         slopes, 0 if slopes is None else slopes.stride(0), _reach(call), int(overlaps),
-        call.seq_lens if records is None else None, *block_strides,
+        call.seq_lens if records is None else None, *k_steps, *v_steps,
         DENSE=call.seq_lens is None, CONFIG=config, PDL=card.has_pdl, num_warps=4,
         maxnreg=168 if config.consumers == 2 else None,  # a third each, until warpgroups trade
         enable_fp_fusion=not config.invariant,  # it may fuse otherwise in each copy of a step

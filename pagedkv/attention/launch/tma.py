@@ -1,5 +1,6 @@
 """Describing tensors to TMA, Hopper's copy engine."""
 
+import math
 from typing import Any
 
 import torch
@@ -33,15 +34,23 @@ def describe_fenced(cache: torch.Tensor, tokens: int) -> Any:
     """A descriptor whose copies can end at any token. `fence.py` says how."""
     token, head = cache.stride(1), row_strides(cache)[2] or VECTOR
     shape = [_LONGEST, _LONGEST, FENCE.value, *cache.shape[2:]]
-    strides = [2**64 // FENCE.value - token, token, token, head, 1]
+    strides = [2**64 // FENCE.value - token, token // fence_steps(cache)[1], token, head, 1]
     return _descriptor(cache, shape, strides, [1, 1, tokens, 1, SLAB])
 
 
+def fence_steps(cache: torch.Tensor) -> tuple[int, int]:
+    """The strides of a block and of a token, in the largest unit that divides both."""
+    block, token = row_strides(cache)[0], cache.stride(1)
+    unit = math.gcd(block, token)
+    return block // unit, token // unit
+
+
 def can_fence(cache: torch.Tensor) -> bool:
-    """Whether one axis of tokens runs through all blocks of this tileable cache."""
-    block, token = cache.stride()[:2]
-    is_one_axis = 0 < token < FENCE.value and token % VECTOR == 0 and block % token == 0
-    return is_one_axis and (len(cache) - 1) * (block // token) + cache.shape[1] < _LONGEST
+    """Whether one axis reaches every token of this tileable cache."""
+    if not 0 < cache.stride(1) < FENCE.value or cache.stride(1) % VECTOR:
+        return False
+    block, token = fence_steps(cache)
+    return (len(cache) - 1) * block + cache.shape[1] * token < _LONGEST
 
 
 def row_strides(tensor: torch.Tensor) -> list[int]:

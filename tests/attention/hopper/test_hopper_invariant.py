@@ -10,7 +10,7 @@ triton = pytest.importorskip("triton")
 
 import triton.language as tl  # noqa: E402
 
-from pagedkv.attention.kernels.hopper.fence import fenced_corner  # noqa: E402
+from pagedkv.attention.kernels.hopper.fence import Steps, fenced_corner  # noqa: E402
 from pagedkv.attention.kernels.hopper.plan import (  # noqa: E402
     Work,
     describe_decode,
@@ -22,8 +22,8 @@ from tests.attention.hopper.test_hopper_plan import list_items  # noqa: E402
 
 
 @triton.jit
-def store_corner(out, block_start, offset, PIECE: tl.constexpr):
-    corner = fenced_corner(block_start, offset, PIECE)
+def store_corner(out, block_steps, token_steps, block, offset, PIECE: tl.constexpr):
+    corner = fenced_corner(Steps(block_steps, token_steps), block, offset, PIECE)
     for axis in tl.static_range(3):
         tl.store(out + axis, corner[axis])
 
@@ -44,14 +44,23 @@ def list_unplanned(seq_lens, items, window, CONFIG: tl.constexpr):
         tl.store(items + item * len(work) + field, work[field])
 
 
+def among_other_layers(cache):
+    """Its block stride is no multiple of its token stride."""
+    size = cache[0].numel()
+    return cache.new_zeros(len(cache), size + 64)[:, :size].view(cache.shape)
+
+
+@pytest.mark.parametrize("is_uneven", [False, True])
 @pytest.mark.parametrize(
     ("block", "first", "count"), [(0, 0, 1), (0, 0, 16), (2, 16, 5), (0, 0, 0)]
 )
-def test_a_fenced_copy_has_the_keys_first_and_nothing_else(device, block, first, count):
+def test_a_fenced_copy_has_the_keys_first_and_nothing_else(device, block, first, count, is_uneven):
     cache = torch.zeros(3, 2, 4, 32, 64, dtype=torch.float16)[:, 1].transpose(1, 2)
+    if is_uneven:
+        cache = among_other_layers(cache.contiguous())
     assert tma.can_fence(cache)
     source, corner = tma.describe_fenced(cache, 16), torch.zeros(3, dtype=torch.int32).to(device)
-    place = block * cache.stride(0) // cache.stride(1), first - (16 - count)
+    place = *tma.fence_steps(cache), block, first - (16 - count)
     runtime.launch(store_corner, (1,), device, corner, *place, PIECE=16)
     found = []
     for row in range(16):
@@ -61,6 +70,14 @@ def test_a_fenced_copy_has_the_keys_first_and_nothing_else(device, block, first,
             distance = 2 * sum(i * step for i, step in zip(index, source.strides, strict=True))
             found.append((row, (cache.data_ptr() + distance) % 2**64))
     assert found == [(row, cache[block, first + row, 3].data_ptr()) for row in range(count)]
+
+
+def test_a_draft_model_in_the_same_blocks_does_not_change_the_kernel(device):
+    """Its layers make the distance between blocks any multiple of 128 bytes."""
+    call = paged_call([(1, 20)], heads=(6, 3), dims=(64, 64), device=device, batch_invariant=True)
+    beside = among_other_layers(call.k_cache)
+    assert hopper_prefill.supports(call)
+    assert hopper_prefill.supports(call._replace(k_cache=beside, v_cache=beside))
 
 
 def launched_items(call, monkeypatch):

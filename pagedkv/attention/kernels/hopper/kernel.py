@@ -6,6 +6,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from pagedkv.attention.kernels.hopper.channel import open_tiles, open_work_channel
 from pagedkv.attention.kernels.hopper.consumer import Inputs, consume
+from pagedkv.attention.kernels.hopper.fence import Steps
 from pagedkv.attention.kernels.hopper.loaders import Draws, load_q_and_k, load_v
 from pagedkv.attention.kernels.hopper.pieces import Stream, Tables
 from pagedkv.attention.kernels.hopper.plan import count_items, draw_item
@@ -19,7 +20,7 @@ _STAGES = gl.constexpr(2)  # tiles of K in shared memory, and of V; more gained 
 @gluon.jit(
     do_not_specialize=[
         *("table_stride", "window", "slopes_stride", "reach", "overlaps", *STRIDES),
-        *("k_block_stride", "v_block_stride"),
+        *("k_block_steps", "k_token_steps", "v_block_steps", "v_token_steps"),
     ],
     do_not_specialize_on_alignment=["block_tables", "lse", "sinks", "slopes", "seq_lens"],
 )
@@ -49,8 +50,10 @@ def hopper_prefill(
     reach: gl.tensor,
     overlaps: gl.tensor,
     seq_lens: gl.tensor | None,  # in place of a plan: program i takes item i of a decode call
-    k_block_stride: gl.tensor | None,  # these two are given if CONFIG.invariant
-    v_block_stride: gl.tensor | None,
+    k_block_steps: gl.tensor | None,  # these four are given if CONFIG.invariant
+    k_token_steps: gl.tensor | None,
+    v_block_steps: gl.tensor | None,
+    v_token_steps: gl.tensor | None,
     DENSE: gl.constexpr,
     CONFIG: gl.constexpr,
     PDL: gl.constexpr,
@@ -75,7 +78,8 @@ def hopper_prefill(
             k, v = v, k
     tables = Tables(block_tables, table_stride)
     q_in = Stream(q, queries)
-    k_in, v_in = Stream(k, keys, k_block_stride), Stream(v, values, v_block_stride)
+    k_in = Stream(k, keys, Steps(k_block_steps, k_token_steps))
+    v_in = Stream(v, values, Steps(v_block_steps, v_token_steps))
     inputs = Inputs(works, queries, keys, values)
     outs = Output(out, 8 * out_row_stride, 8 * out_token_stride, 8 * out_head_stride)
     lses = Output(lse, lse_row_stride, lse_token_stride, lse_head_stride)

@@ -19,7 +19,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from pagedkv.attention.kernels.hopper.channel import Channel
 from pagedkv.attention.kernels.hopper.compat import reinterpret, tma_load
-from pagedkv.attention.kernels.hopper.fence import fenced_corner
+from pagedkv.attention.kernels.hopper.fence import Steps, fenced_corner
 
 
 class Stream(NamedTuple):
@@ -27,7 +27,7 @@ class Stream(NamedTuple):
 
     source: tma.tensor_descriptor
     channel: Channel
-    block_stride: gl.tensor | None = None  # in tokens; only if `source` is for `copy_in_place`
+    steps: Steps | None = None  # only if `source` is for `copy_in_place`
 
 
 class Tables(NamedTuple):
@@ -98,14 +98,14 @@ def copy_in_place(
     head: gl.tensor,
 ) -> None:
     """As `copy_piece`, from a fenced descriptor: a last piece has its keys first, then zeros."""
-    source, channel, block_stride = stream
+    source, channel, steps = stream
     TOKENS: gl.constexpr = source.block_shape[2]
     SLAB: gl.constexpr = source.block_shape[4]
     PIECES: gl.constexpr = channel.buffers.shape[1] // TOKENS
     SLABS: gl.constexpr = channel.buffers.shape[2] // SLAB
     BOXES: gl.constexpr = [SLABS * PIECES, 1, 1, TOKENS, 1, SLAB]
     boxes = reinterpret(channel.buffers.index(stage), source.dtype, BOXES, source.layout)
-    back, end, first = fenced_corner(block * block_stride, gl.to_tensor(token), TOKENS)
+    back, end, first = fenced_corner(steps, gl.to_tensor(block), gl.to_tensor(token), TOKENS)
     for slab in gl.static_range(SLABS):
         corner = [back, end, first, head, slab * SLAB]
         tma_load(source, corner, channel.full.index(stage), boxes.index(slab * PIECES + piece))
