@@ -15,8 +15,8 @@ CHOICE_BLOCK = 4096
 class KernelSampler:
     """Owns the scratch space, which never moves, so that captured graphs stay valid."""
 
-    def __init__(self, tables: RowTables, keeps_scores: bool, always_masks: bool) -> None:
-        self._tables = tables
+    def __init__(self, tables: RowTables, keeps_scores: bool, is_invariant: bool) -> None:
+        self._tables, self._is_invariant = tables, is_invariant
         self._num_tiles = triton.cdiv(tables.vocab_size, layout.TILE)
         shape = (len(tables.settings), self._num_tiles, 2)
         self._summaries = torch.empty(shape, dtype=torch.float32, device=tables.device)
@@ -25,7 +25,7 @@ class KernelSampler:
         # Candidates are done with once the token is drawn. A line that never samples stays finite.
         self.scores = self._candidate_scores.zero_() if keeps_scores else None
         self._no_masks: Masks | tuple[None, None] = None, None
-        if always_masks:  # so that all steps run one compilation, whose sums have one order
+        if is_invariant:  # so that all steps run one compilation, whose sums have one order
             bits = tables.settings.new_zeros(1, triton.cdiv(tables.vocab_size, 32))
             self._no_masks = Masks(bits, bits.new_full((len(tables.settings),), -1))
 
@@ -33,8 +33,8 @@ class KernelSampler:
         self, logits: torch.Tensor, rows: torch.Tensor, masks: Masks | None
     ) -> torch.Tensor:
         tables, device, batch = self._tables, logits.device, len(rows)
-        if logits.stride(1) != 1:
-            logits = logits.contiguous()
+        if logits.stride(1) != 1 or (self._is_invariant and not _is_aligned_as_usual(logits)):
+            logits = logits.clone(memory_format=torch.contiguous_format)
         tokens = torch.empty(batch, dtype=torch.int64, device=device)
         state = (tables.settings, tables.marks, tables.biases, self._summaries)
         arguments = (
@@ -72,3 +72,9 @@ class KernelSampler:
             **constants,
         )
         return tokens
+
+
+def _is_aligned_as_usual(logits: torch.Tensor) -> bool:
+    """Whether Triton, which specialises on multiples of 16, takes these for contiguous ones."""
+    stride, vocab_size = logits.stride(0), logits.shape[1]
+    return logits.data_ptr() % 16 == 0 and (stride % 16 == 0) == (vocab_size % 16 == 0)

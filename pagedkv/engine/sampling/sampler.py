@@ -36,7 +36,7 @@ class Sampler:
 
         With `keeps_scores`, each call leaves in `scores` the logits that each line's token was
         drawn from: after penalties, masks and the temperature, and -inf where a filter ruled out.
-        With `batch_invariant`, a line is rounded alike whether or not another has a mask.
+        With `batch_invariant`, a line is rounded alike wherever it lies, and whoever has a mask.
         """
         device = torch.device(device)
         if use_triton is None:
