@@ -124,8 +124,10 @@ class Runner:
                 if self._policy.backend not in ("torch", "triton"):  # it may refuse this model
                     self._forward(Shape(1, 1, is_decode=True))
             elif use_graphs:
-                shapes, is_ours = self._shapes(self._buckets), isinstance(self._model, Decoder)
-                self._graphs = Graphs(self._forward, shapes, warm_each=not is_ours)
+                # With a fixed order of summing, any shape may be the first that calls cuBLAS.
+                warm_each = self._policy.is_invariant or not isinstance(self._model, Decoder)
+                shapes = self._shapes(self._buckets)
+                self._graphs = Graphs(self._forward, shapes, warm_each=warm_each)
             else:
                 for shape in progress.counted("Compiling kernels", self._shapes(self._buckets)):
                     self._forward(shape)

@@ -8,11 +8,15 @@ import torch
 from torch.nn import functional
 
 from pagedkv import attention
+from pagedkv.engine import runner
 from pagedkv.engine.deterministic import check, cublas
 from pagedkv.engine.deterministic.check import check_attention, check_sizes
 from pagedkv.engine.experts import ops as expert_ops
+from pagedkv.engine.graphs import Buckets
 from pagedkv.engine.layers import ops
+from pagedkv.engine.limits import Limits
 from pagedkv.engine.model import KVSpec, load_model, toy
+from pagedkv.engine.options import EngineOptions
 from pagedkv.errors import InvalidArgumentError
 from pagedkv.gpu import runtime
 from tests.engine.deterministic.test_equal_bits import EXPERTS
@@ -144,6 +148,18 @@ def test_cublas_is_approved_only_where_it_sums_alike(device):
     assert cublas.approve(weight, [40], functional.linear) == {40: cublas.CANDIDATES[0]}
     assert cublas.approve(weight, [40], in_halves) == {}
     assert settings() == before
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_no_graph_is_the_first_to_call_cublas(deterministic, monkeypatch):
+    """torch would take its workspace from the graphs' pool, where other graphs keep results."""
+    asked = []
+    monkeypatch.setattr(runner, "Graphs", lambda *_, warm_each: asked.append(warm_each))
+    loaded, limits = load_model("toy", device="cpu"), Limits(16, 64, 2, 64)
+    ours = runner.new_runner(loaded, limits, EngineOptions(deterministic=deterministic), None)
+    ours._buckets = Buckets(limits)
+    ours.start(4, use_graphs=True)
+    assert asked == [deterministic]  # otherwise the largest shape calls it if any does
 
 
 def test_row_sums(device):
