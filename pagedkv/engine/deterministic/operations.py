@@ -21,7 +21,7 @@ def one_by_one(func: Any, args: Any, kwargs: Any) -> Any:
         return x.new_empty(*x.shape, 2)[..., 0].copy_(x) if isinstance(x, Tensor) else x
 
     result = func(*map(strided, args), **kwargs)
-    return args[0].copy_(result) if func.overloadpacket.__name__.endswith("_") else result
+    return args[0].copy_(result) if func._schema.arguments[0].is_write else result
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -120,6 +120,15 @@ def test_under_the_guard_an_operation_is_right_and_takes_each_row_alone(name, de
     torch.testing.assert_close(together, operation(x, weight), rtol=1e-4, atol=1e-4)
 
 
+def test_under_the_guard_only_an_operation_in_place_changes_its_input(device):
+    packed = torch.tensor([0x12, 0x34], device=device)  # as a model might keep 4-bit weights
+    with torch.inference_mode(), Guard():
+        high, doubled, changed = packed >> 4, packed << 1, packed.clone()
+        changed >>= 4
+    assert packed.tolist() == [0x12, 0x34]
+    assert (high.tolist(), doubled.tolist(), changed.tolist()) == ([1, 3], [0x24, 0x68], [1, 3])
+
+
 def test_logprobs_are_right_and_ties_go_to_the_lowest_id(device):
     torch.manual_seed(0)
     logits = (4 * torch.randn(3, 50_257)).round().to(device, torch.bfloat16)
