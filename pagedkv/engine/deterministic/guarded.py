@@ -20,7 +20,7 @@ def _names(text: str) -> frozenset[str]:
 
 # These move, choose or make values, and round nothing but a change of type.
 _MOVES = _names(
-    """_local_scalar_dense _to_copy _unsafe_view amax amin arange argmax argmin cat clone
+    """_local_scalar_dense _to_copy _unsafe_view all amax amin any arange argmax argmin cat clone
     constant_pad_nd copy embedding empty empty_like eye fill flip full full_like gather index
     index_copy index_select lift_fresh_copy masked_fill max min new_empty new_full new_ones
     new_zeros nonzero ones ones_like repeat repeat_interleave roll scalar_tensor sort stack tril
@@ -50,7 +50,8 @@ class Guard(TorchDispatchMode):
         with self:
             if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
                 return result
-        if func.is_view or plain_name in _MOVES or _writes_in_order(plain_name, args, kwargs):
+        is_view = func.is_view or torch.Tag.inplace_view in func.tags
+        if is_view or plain_name in _MOVES or _writes_in_order(plain_name, args, kwargs):
             return func(*args, **kwargs)
         is_pointwise = torch.Tag.pointwise in func.tags or plain_name in _ALSO_POINTWISE
         is_complex = any(x.is_complex() for x in tensors)

@@ -27,11 +27,11 @@ def one_by_one(func: Any, args: Any, kwargs: Any) -> Any:
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if weight.ndim == 1:
         return linear(x, weight[None], bias)[..., 0]
-    rows = x.reshape(-1, x.shape[-1])
+    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
     if weight.shape[1] == 1:  # as in RoPE's angles, where the tokens are the weight
         out = rows * weight.T
-    elif not len(rows):
-        out = rows.new_empty(0, len(weight))
+    elif not rows.numel() or not len(weight):
+        out = rows.new_zeros(len(rows), len(weight))
     elif x.is_cuda:
         from pagedkv.engine.deterministic import products  # needs Triton
 
@@ -62,7 +62,7 @@ def _aligned(x: Tensor) -> Tensor:
 
 
 def _addmm(bias: Tensor, x: Tensor, matrix: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
-    out = linear(x, matrix.T) * alpha
+    out = (_bmm(x, matrix) if x.ndim == 3 else linear(x, matrix.T)) * alpha
     return out + bias * beta if beta else out
 
 
@@ -73,10 +73,10 @@ def _bmm(x: Tensor, matrices: Tensor) -> Tensor:
 def _sum(
     x: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None, divides: bool = False
 ) -> Tensor:
-    dims = sorted(each % max(x.ndim, 1) for each in dim or range(x.ndim))
+    dims = sorted(each % x.ndim for each in dim or range(x.ndim)) if x.ndim else []
     kept = [each for each in range(x.ndim) if each not in dims]
     width = math.prod(x.shape[each] for each in dims)
-    out = _row_sums(_widened(x.permute(*kept, *dims)).reshape(*(x.shape[k] for k in kept), width))
+    out = _row_sums(_widened(x.permute(kept + dims)).reshape(*(x.shape[k] for k in kept), width))
     if keepdim:
         out = out.reshape([1 if each in dims else size for each, size in enumerate(x.shape)])
     return (out / width if divides else out).to(dtype or x.dtype)
@@ -135,7 +135,9 @@ def _widened(x: Tensor) -> Tensor:
 REPLACEMENTS: dict[str, Callable[..., Any]] = {
     "linear": linear,
     "mm": lambda x, matrix: linear(x, matrix.T),
+    "mv": linear,
     "addmm": _addmm,
+    "baddbmm": _addmm,
     "bmm": _bmm,
     "sum": _sum,
     "mean": functools.partial(_sum, divides=True),
