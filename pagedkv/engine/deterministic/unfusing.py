@@ -15,7 +15,9 @@ def unfuse(model: Any) -> None:
         if isinstance(forward, FusedExperts):
             module.forward = FusedExperts(functools.partial(_invariant, forward.experts))
         elif "unfused_forward" in vars(module):
-            module.forward = module.unfused_forward
+            del module.forward  # which leaves that of its class
+            if (own := vars(module).pop("unfused_forward")) is not None:
+                module.forward = own
 
 
 def _invariant(experts: Callable[[], Experts]) -> Experts:

@@ -1,13 +1,14 @@
 """New weights between rollouts, and sleep."""
 
 import asyncio
+import gc
 import weakref
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from pagedkv import AsyncLLMEngine, SamplingParams
+from pagedkv import LLM, AsyncLLMEngine, SamplingParams
 from pagedkv.engine.model_tensors import named_weights
 from pagedkv.engine.training.stowing import Stowed
 from pagedkv.errors import EngineAsleepError, EngineStoppedError, InvalidArgumentError
@@ -188,3 +189,19 @@ def test_a_generator_that_fills_one_buffer_again_is_refused():
     with pytest.raises(InvalidArgumentError, match=f"{NORM} and model.norm.weight .* same memory"):
         llm.load_weights((name, buffer.fill_(value)) for name, value in values.items())
     llm.load_weights([(name, buffer) for name in values])  # here nothing can have been overwritten
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_shutdown_frees_the_weights_without_the_collector(tmp_path, deterministic):
+    random_model("llama", 0).save_pretrained(tmp_path)
+    llm = LLM(tmp_path, model_impl="transformers", deterministic=deterministic, **SMALL)
+    weights = llm.llm_engine._runner._model.module.parameters()
+    storages = [weakref.ref(weight.untyped_storage()) for weight in weights]
+    gc.collect()
+    gc.disable()
+    try:
+        llm.shutdown()
+        assert [storage for storage in storages if storage() is not None] == []
+    finally:
+        gc.enable()

@@ -44,7 +44,8 @@ def swap_layers(
             defer = may_defer and module in called and path.rpartition(".")[2] in _LAST_IN_A_BLOCK
             forwards[module] = functools.partial(_linear, projection=linear, defer=defer)
     for module, forward in forwards.items():
-        vars(module).update(forward=forward, unfused_forward=module.forward)
+        # Not the bound method, whose cycle would keep the weights alive after a shutdown
+        vars(module).update(forward=forward, unfused_forward=vars(module).get("forward"))
     return adding_one(norms.values())
 
 
