@@ -40,7 +40,7 @@ class SavedKV(NamedTuple):
             if name in _DIGESTS:
                 raise KVFileError(f"{self.source} is of a model with {_DIGESTS[name]}")
             raise KVFileError(
-                f"{self.source} was made with {name} {theirs}, but here it is {value}"
+                f"{self.source} was made with {name} {theirs or 'off'}, but here it is {value}"
             )
 
 

@@ -62,7 +62,7 @@ def test_a_recurrent_layer():
 
 def test_k_and_v_from_an_engine_without_the_mode(tmp_path):
     LLM("toy", **SMALL).export_kv(list(range(20)), tmp_path / "kv")
-    with pytest.raises(KVFileError, match="made with deterministic None"):
+    with pytest.raises(KVFileError, match="made with deterministic off"):
         LLM("toy", deterministic=True, **SMALL).import_kv(tmp_path / "kv")
 
 
