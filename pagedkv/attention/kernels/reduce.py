@@ -58,7 +58,8 @@ def reduce_kernel(
         everyone = place, tl.num_programs(0) * tl.num_programs(1)
         clear_padding(results, (query_starts, batch_size, num_tokens), everyone, L, 4)
         is_split = merge.num_queries <= max_queries
-    results = with_loaded_sinks(results, L)
+    if results.sinks is not None:  # the wait hides this too
+        results = Results(results.out, results.lse, load_sinks(results.sinks, L))
     wait_for_predecessor(PDL)
     if is_split:
         team = boundary_team(merge, tl.program_id(1), tl.num_programs(1))
@@ -66,14 +67,10 @@ def reduce_kernel(
 
 
 @triton.jit
-def with_loaded_sinks(results: Results, L: tl.constexpr) -> Results:
-    """For `reduce_row`, with all heads' sinks in place of their pointer. A wait hides the load."""
-    if results.sinks is not None:
-        heads = tl.arange(0, _padded(L.num_heads))
-        sinks = tl.load(results.sinks[0] + heads, mask=heads < L.num_heads, volatile=True)
-        return Results(results.out, results.lse, (sinks,))
-    else:  # noqa: RET505 (Triton would compile both returns)
-        return results
+def load_sinks(sinks: tl.tuple, L: tl.constexpr) -> tl.tuple:
+    """All heads' sinks, which `reduce_row` takes in place of their pointer."""
+    heads = tl.arange(0, _padded(L.num_heads))
+    return (tl.load(sinks[0] + heads, mask=heads < L.num_heads, volatile=True),)
 
 
 @triton.jit

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from pagedkv.attention.kernels.merge import add_parts, finish, no_parts
-from pagedkv.attention.kernels.reduce import boundary_team, reduce_row, with_loaded_sinks
+from pagedkv.attention.kernels.reduce import boundary_team, load_sinks, reduce_row
 from pagedkv.attention.kernels.results import store_result
 from pagedkv.attention.kernels.schedule import NONE, RECORD_SIZE, load_merge
 from pagedkv.attention.kernels.softmax import MINUS_INF, State
@@ -59,9 +59,10 @@ def reduce_cascaded_kernel(
         state = _add_slots(state, own, parts.first_own, parts.num_own, heads, L, PARTS)
         store_result(results, (0, row, heads), heads < L.num_heads, finish(state), L)
     if (merge.num_parts != NONE) | (program == 0):  # the others make room for the next kernel
+        sinks = None if results.sinks is None else load_sinks(results.sinks, L)
         wait_for_predecessor(PDL)
         team = boundary_team(merge, program % per_boundary, per_boundary)
-        reduce_row(own, merge, team, with_loaded_sinks(results, L), L, 1, TILE)
+        reduce_row(own, merge, team, Results(results.out, results.lse, sinks), L, 1, TILE)
 
 
 @triton.jit
