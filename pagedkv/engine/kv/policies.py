@@ -1,15 +1,14 @@
 """A user's orders of admission and of eviction, as options of the engine."""
 
 import functools
-import pkgutil
 from typing import Any, cast
 
 from pagedkv.cache import BlockTableManager
 from pagedkv.cache.checks import check_policy
 from pagedkv.cache.eviction import set_eviction_policy
+from pagedkv.engine import named
 from pagedkv.engine.options import EngineOptions
 from pagedkv.engine.request import Request
-from pagedkv.errors import InvalidArgumentError
 from pagedkv.scheduler.admission import AdmissionPolicy, RankedQueue, WaitingRequest
 
 
@@ -33,12 +32,6 @@ class _WithUsersIds:
 
 
 def _resolve(option: str, policy: Any) -> Any:
-    """An object as it is, or one that "module:name" names, or makes if it names a class."""
-    if isinstance(policy, str):
-        try:
-            named = pkgutil.resolve_name(policy)
-            policy = named() if isinstance(named, type) else named
-        except (ValueError, ImportError, AttributeError, TypeError) as error:
-            raise InvalidArgumentError(f"{option} {policy!r} cannot be loaded: {error}") from error
+    policy = named.resolve(policy, f"{option} ")
     check_policy(option, policy)
     return policy

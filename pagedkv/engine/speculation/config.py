@@ -1,13 +1,12 @@
 """The option `speculative_config`, and its checks."""
 
 import json
-import pkgutil
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from pagedkv.attention.tiles.rules import SHORT_QUERIES
 from pagedkv.cache.checks import as_integer
-from pagedkv.engine import keywords
+from pagedkv.engine import keywords, named
 from pagedkv.engine.options import EngineOptions
 from pagedkv.errors import InvalidArgumentError
 
@@ -97,13 +96,7 @@ def _method(given: Mapping[str, Any]) -> str:
 
 
 def _proposer(proposer: Any) -> Any:
-    """An object as it is, or one that "module:name" names, or makes if it names a class."""
-    if isinstance(proposer, str):
-        try:
-            named = pkgutil.resolve_name(proposer)
-            proposer = named() if isinstance(named, type) else named
-        except (ValueError, ImportError, AttributeError, TypeError) as error:
-            raise InvalidArgumentError(f"{proposer!r} cannot be loaded: {error}") from error
+    proposer = named.resolve(proposer)
     if isinstance(proposer, type) or not callable(getattr(proposer, "propose", None)):
         raise InvalidArgumentError(
             "proposer must be an object with a method propose(batch, hidden)"
