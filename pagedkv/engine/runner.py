@@ -1,7 +1,7 @@
 """Runs the scheduler's steps on the device, and never waits for one."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, cast
 
 import torch
@@ -11,7 +11,7 @@ from pagedkv.engine import progress
 from pagedkv.engine.attend import PagedAttend
 from pagedkv.engine.blocks import Blocks, make_blocks
 from pagedkv.engine.graphs import Buckets, Graphs
-from pagedkv.engine.inputs import Shape
+from pagedkv.engine.inputs import ModelInputs, Shape
 from pagedkv.engine.limits import Limits
 from pagedkv.engine.logprobs import PROMPT_CHUNK_TOKENS, LogprobTensors
 from pagedkv.engine.model import LoadedModel
@@ -247,8 +247,7 @@ class Runner:
         """From the uploaded step to its hidden states, logits and tokens: all a graph holds."""
         batches = [self._rows.gather(shape, group) for group in range(self.layout.num_tables)]
         batch = batches[0]
-        attend = PagedAttend(self._cache, self._states, batches, shape, self._policy, self._sampler)
-        hidden = self._model.forward(batch.token_ids, batch.positions, attend)
+        hidden = self._model.forward(batch.token_ids, batch.positions, self._attend(batches, shape))
         if not isinstance(hidden, Tensor) or hidden.shape[:1] != batch.token_ids.shape:
             raise InvalidArgumentError("model.forward must return a tensor [tokens, hidden]")
         if num_samples == 0:
@@ -260,6 +259,9 @@ class Runner:
         tokens = self._sampler.sample(logits, batch.sample_rows[:num_samples])
         self._rows.append(batch.sample_cells, tokens)
         return hidden, logits, tokens
+
+    def _attend(self, batches: Sequence[ModelInputs], shape: Shape) -> PagedAttend:
+        return PagedAttend(self._cache, self._states, batches, shape, self._policy, self._sampler)
 
     def _wait_for_caller(self) -> None:
         """The caller's stream may still be loading the weights, or changing them."""

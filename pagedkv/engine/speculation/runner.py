@@ -14,7 +14,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pagedkv.engine.attend import PagedAttend
 from pagedkv.engine.graphs import Buckets
 from pagedkv.engine.inputs import ModelInputs, Shape
 from pagedkv.engine.limits import Limits
@@ -126,9 +125,6 @@ class SpeculativeRunner(Runner):
             ends = torch.arange(size, device=self._device) * width + runs.counts - 1
             self._keep_hidden(step, hidden.index_select(0, ends))
         return hidden, logits, runs.tokens.view(-1), runs.counts
-
-    def _attend(self, batches: Sequence[ModelInputs], shape: Shape) -> PagedAttend:
-        return PagedAttend(self._cache, None, batches, shape, self._policy, self._sampler)
 
     def _propose(self, batch: DraftBatch, batches: Sequence[ModelInputs]) -> Tensor:
         config = self._config
