@@ -11,11 +11,6 @@ from pagedkv.attention.kernels.views import Partials, Results, View, locate
 from pagedkv.gpu.pdl import release_successor, wait_for_predecessor
 
 
-@triton.constexpr_function
-def _padded(count: int) -> int:
-    return 1 << (count - 1).bit_length()
-
-
 @triton.jit(
     do_not_specialize=[
         "batch_size",
@@ -69,7 +64,7 @@ def reduce_kernel(
 @triton.jit
 def load_sinks(sinks: tl.tuple, L: tl.constexpr) -> tl.tuple:
     """All heads' sinks, which `reduce_row` takes in place of their pointer."""
-    heads = tl.arange(0, _padded(L.num_heads))
+    heads = tl.arange(0, triton.next_power_of_2(L.num_heads))
     return (tl.load(sinks[0] + heads, mask=heads < L.num_heads, volatile=True),)
 
 
