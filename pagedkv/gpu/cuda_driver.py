@@ -183,6 +183,8 @@ def _convert(kind: Any, value: Any, descriptors: Iterator[dict[str, Any]]) -> It
 @functools.cache
 def declared_sizes(kernel: Any) -> list[int]:
     """The bytes of each parameter in a compiled kernel's PTX."""
+    if "ptx" not in kernel.asm:
+        raise _refusal(f"Triton kept no PTX of {kernel.name}, as with TRITON_STORE_BINARY_ONLY")
     header = kernel.asm["ptx"].partition(".entry")[2].partition(")")[0]
     found = re.findall(r"\.param .*?\.[bfsu](\d+) .*?(?:\[(\d+)\])?,?$", header, re.MULTILINE)
     return [int(bits) // 8 * int(count or 1) for bits, count in found]

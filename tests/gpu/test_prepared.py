@@ -3,6 +3,7 @@
 import gc
 import threading
 import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -162,6 +163,12 @@ def test_an_unknown_launcher_is_refused(monkeypatch):
     monkeypatch.setenv(launchers.VARIABLE, "fast")
     with pytest.raises(BackendError, match="PAGEDKV_LAUNCHER must be 'auto', 'triton' or 'driver'"):
         launchers._wanted.__wrapped__()
+
+
+def test_a_kernel_that_was_cached_without_its_ptx_is_refused_by_the_driver():
+    kernel = mock.Mock(asm={"cubin": b""})
+    with pytest.raises(BackendError, match="TRITON_STORE_BINARY_ONLY"):
+        launchers.cuda_driver.declared_sizes(kernel)
 
 
 def test_what_the_driver_refuses_goes_through_triton_with_a_warning(kernel, monkeypatch):
