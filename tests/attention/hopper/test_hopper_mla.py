@@ -105,8 +105,9 @@ def test_blocks_past_2_to_the_31_elements(make):
 
 def test_a_row_does_not_depend_on_its_batch(make):
     q, k, v, tables, seq_lens = make(RAGGED).decode
-    together = decode(q, k, v, tables, seq_lens, batch_invariant=True)
-    alone = decode(q[-1:], k, v, tables[-1:], seq_lens[-1:], batch_invariant=True)
+    options = {"batch_invariant": True, "num_splits": 8}  # unsplit, it takes the portable kernel
+    together = decode(q, k, v, tables, seq_lens, **options)
+    alone = decode(q[-1:], k, v, tables[-1:], seq_lens[-1:], **options)
     assert all(torch.equal(x[-1:], y) for x, y in zip(together, alone, strict=True))
 
 
