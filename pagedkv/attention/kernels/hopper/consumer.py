@@ -22,6 +22,7 @@ from pagedkv.attention.kernels.hopper.softmax import (
     Scoring,
     Softmax,
     finish_softmax,
+    pack_operand,
     product_layout,
     scale_rows,
     scale_rows_unless_ones,
@@ -29,9 +30,6 @@ from pagedkv.attention.kernels.hopper.softmax import (
     unpack_operand,
     update_softmax,
 )
-
-_ROUND_TO_BF16 = gl.constexpr("cvt.rn.bf16x2.f32 $0, $2, $1;")
-_ROUND_TO_FP16 = gl.constexpr("cvt.rn.f16x2.f32 $0, $2, $1;")
 
 
 class Inputs(NamedTuple):
@@ -53,7 +51,7 @@ def consume(
     softmax, weights, decay = update_softmax(
         start_softmax(CONFIG), scores, start, work, scoring, INDEX, CONFIG
     )
-    p = _pack(weights, q.dtype)
+    p = pack_operand(weights, q.dtype)
     item = 0
     tile = 0  # the one whose weights are in p
     while work.num_queries > 0:
@@ -116,7 +114,7 @@ def _step(
         receive(inputs.v, tile)
     acc = warpgroup_mma_wait(0, [acc])
     release(inputs.v, tile)
-    return softmax, _pack(weights, q.dtype), acc, decay
+    return softmax, pack_operand(weights, q.dtype), acc, decay
 
 
 @gluon.jit
@@ -133,17 +131,6 @@ def _start_scores(
     k = keys.buffers.index(receive(keys, tile))
     unused = gl.full([64, CONFIG.keys], 0, gl.float32, product_layout(CONFIG.keys))
     return warpgroup_mma(q, k.permute([1, 0]), unused, use_acc=False, is_async=True)
-
-
-@gluon.jit
-def _pack(weights: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
-    """Round to 16 bits, two in an int32.
-
-    Carried through the loop as single 16-bit values, they would be packed anew in each step.
-    """
-    even, odd = gl.split(weights.reshape([64, weights.shape[1] // 2, 2]))
-    ROUND: gl.constexpr = _ROUND_TO_BF16 if DTYPE.is_bf16() else _ROUND_TO_FP16
-    return gl.inline_asm_elementwise(ROUND, "=r,f,f", [even, odd], gl.int32, True, 1)
 
 
 @gluon.jit

@@ -11,6 +11,8 @@ from pagedkv.attention.kernels.softmax import LN_2, LOG2_E, LOWEST, MINUS_INF
 # A row's running maximum may lag by this much, in base 2. Weights then reach 16, which costs no
 # precision, and most tiles leave the output as it is.
 _MAX_LAG = gl.constexpr(4)
+_ROUND_TO_BF16 = gl.constexpr("cvt.rn.bf16x2.f32 $0, $2, $1;")
+_ROUND_TO_FP16 = gl.constexpr("cvt.rn.f16x2.f32 $0, $2, $1;")
 
 
 class Scoring(NamedTuple):
@@ -99,6 +101,17 @@ def finish_softmax(softmax: Softmax) -> tuple[gl.tensor, gl.tensor]:
     """What to multiply each row of the output by, and the natural log-sum-exp."""
     total = gl.convert_layout(gl.sum(softmax.sums, 1), softmax.maximum.type.layout, True)
     return gl.where(total == 0, 0.0, 1.0 / total), (softmax.maximum + gl.log2(total)) * LN_2
+
+
+@gluon.jit
+def pack_operand(weights: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+    """Round to 16 bits, two in an int32.
+
+    Carried through the loop as single 16-bit values, they would be packed anew in each step.
+    """
+    even, odd = gl.split(weights.reshape([64, weights.shape[1] // 2, 2]))
+    ROUND: gl.constexpr = _ROUND_TO_BF16 if DTYPE.is_bf16() else _ROUND_TO_FP16
+    return gl.inline_asm_elementwise(ROUND, "=r,f,f", [even, odd], gl.int32, True, 1)
 
 
 @gluon.jit

@@ -9,32 +9,24 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 from pagedkv.attention.kernels.head_tiles import Rows, describe_rows, own_queries
 from pagedkv.attention.kernels.hopper.channel import Channel, receive, release
 from pagedkv.attention.kernels.hopper.softmax import (
-    add_weights,
     finish_softmax,
+    pack_operand,
     product_layout,
     scale_rows,
-    split_columns,
+    scale_rows_unless_ones,
     start_softmax,
     unpack_operand,
 )
-from pagedkv.attention.kernels.hopper.split.loader import PIECE, Chain, first_item, tile_starts
+from pagedkv.attention.kernels.hopper.split.loader import Chain, first_item, tile_starts
+from pagedkv.attention.kernels.hopper.split.weights import Options, describe_sight, weigh
 from pagedkv.attention.kernels.results import add_sink
 from pagedkv.attention.kernels.schedule import NONE, Item, load_item
 from pagedkv.attention.kernels.softmax import (
     LN_2,
     LOG2_E,
-    MINUS_INF,
-    Scaling,
-    to_base_2,
-    visible_keys,
 )
 from pagedkv.attention.kernels.views import Partials, Results, View, locate
 from pagedkv.gpu.pdl import release_successor
-
-
-class Options(NamedTuple):
-    scaling: Scaling  # with a positive scale, and none of the cache's
-    reach: gl.tensor | None
 
 
 class Span(NamedTuple):
@@ -124,46 +116,35 @@ def _attend(
     SCORES: gl.constexpr = product_layout(L.keys)
     OUTPUT: gl.constexpr = product_layout(L.head_dim)
     keys, values = inputs
-    results, partials = outputs
     DTYPE: gl.constexpr = keys.buffers.dtype
-    scaling, rows = options.scaling, _rows(chain, SCORES, L, QUERIES)
+    results, partials = outputs
+    rows = _rows(chain, SCORES, L, QUERIES)
     valid = rows.has_head & (rows.query < span.count)
-    positions = item.seq_len - item.num_queries + span.first + rows.query
-    low, high = visible_keys(positions, item.seq_len, chain.window, options.reach)
-    low, high = gl.maximum(low, item.start), gl.minimum(high, item.end)
     if results.sinks is not None:
         sinks = gl.load(results.sinks[0] + rows.head, valid, 0.0)
-    if L.alibi:
-        slopes = scaling.slopes + item.row.to(gl.int64) * scaling.slopes_stride + rows.head
-        slope = gl.load(slopes, valid, 0.0).to(gl.float32) * LOG2_E
-
     first, step = tile_starts(item, chain.place, L)
-    own_run = (rows.head // L.group_size - chain.place.kv_head) * step
+    sight = describe_sight(item, rows, span.first, valid, step, chain, options, L)
+
     softmax = start_softmax(L)
     acc = gl.full([64, L.head_dim], 0, gl.float32, OUTPUT)
-    for start in range(first, item.end, step):
-        q = unpack_operand(words, DTYPE, SCORES)
-        k = keys.buffers.index(receive(keys, count)).permute([1, 0])
-        scores = gl.full([64, L.keys], 0, gl.float32, SCORES)
-        scores = warpgroup_mma_wait(0, [warpgroup_mma(q, k, scores, use_acc=False, is_async=True)])
+    if first < item.end:
+        scores = warpgroup_mma_wait(0, [_start_scores(words, keys, count, L)])
         release(keys, count)
-
-        run = Run(own_run, step, (item.end & -PIECE) - start, -item.end & (PIECE - 1))
-        factor = scaling.scores * LOG2_E
-        if scaling.soft_cap is not None:
-            scores, factor = to_base_2(scores, scaling.scores, scaling.soft_cap), 1.0
-        if L.alibi:
-            scores, factor = (
-                scores * factor - slope[:, None] * _apart(positions - start, run, L),
-                1.0,
-            )
-        scores = _mask(scores, low - start, high - start, run, L)
-        softmax, weights, decay = add_weights(softmax, scores, factor, LAZY=False)
-
-        p = gl.convert_layout(weights.to(DTYPE), gl.DotOperandLayout(0, OUTPUT, 2), True)
-        acc = scale_rows(acc, decay)
-        v = values.buffers.index(receive(values, count))
-        acc = warpgroup_mma_wait(0, [warpgroup_mma(p, v, acc, is_async=True)])
+        softmax, weights, decay = weigh(softmax, scores, first, sight, options.scaling, L)
+        p = pack_operand(weights, DTYPE)
+        # The tensor cores add one tile's values while the next one's weights are worked out.
+        for start in range(first + step, item.end, step):
+            started = _start_scores(words, keys, count + 1, L)
+            adding = _start_values(acc, decay, p, values, count)
+            scores = warpgroup_mma_wait(1, [started])
+            release(keys, count + 1)
+            softmax, weights, decay = weigh(softmax, scores, start, sight, options.scaling, L)
+            receive(values, count)  # a loop, which stops ptxas lifting the wait above the softmax
+            acc = warpgroup_mma_wait(0, [adding])
+            release(values, count)
+            p = pack_operand(weights, DTYPE)
+            count += 1
+        acc = warpgroup_mma_wait(0, [_start_values(acc, decay, p, values, count)])
         release(values, count)
         count += 1
 
@@ -186,42 +167,22 @@ def _attend(
     return count
 
 
-class Run(NamedTuple):
-    """The columns of a tile that hold the keys of each row's own KV head."""
-
-    first: gl.tensor
-    length: gl.tensor
-    gap_start: gl.tensor  # within the run, or past it
-    gap: gl.tensor
+@gluon.jit
+def _start_scores(words: gl.tensor, keys: Channel, count: gl.tensor, L: gl.constexpr) -> gl.tensor:
+    SCORES: gl.constexpr = product_layout(L.keys)
+    q = unpack_operand(words, keys.buffers.dtype, SCORES)
+    k = keys.buffers.index(receive(keys, count)).permute([1, 0])
+    unused = gl.full([64, L.keys], 0, gl.float32, SCORES)
+    return warpgroup_mma(q, k, unused, use_acc=False, is_async=True)
 
 
 @gluon.jit
-def _mask(
-    scores: gl.tensor, low: gl.tensor, high: gl.tensor, run: Run, L: gl.constexpr
+def _start_values(
+    acc: gl.tensor, decay: gl.tensor, p: gl.tensor, values: Channel, count: gl.tensor
 ) -> gl.tensor:
-    """Give -inf to all but the tile's keys from `low` up to `high`."""
-    low, high = gl.maximum(low, 0), gl.minimum(high, run.length)
-    low += gl.where(low < run.gap_start, 0, run.gap)
-    high += gl.where(high <= run.gap_start, 0, run.gap)
-    thread, rest = split_columns(L)
-    zero = run.first[:, None] - thread
-    scores = gl.where(
-        (rest >= zero + low[:, None]) & (rest < zero + high[:, None]), scores, MINUS_INF
-    )
-    if (run.gap > 0) & (run.gap_start < run.length):
-        gap_start = zero + run.gap_start
-        scores = gl.where((rest >= gap_start) & (rest < gap_start + run.gap), MINUS_INF, scores)
-    return scores
-
-
-@gluon.jit
-def _apart(positions: gl.tensor, run: Run, L: gl.constexpr) -> gl.tensor:
-    """How far each row's query, counted from the tile's first key, is from each column's key."""
-    thread, rest = split_columns(L)
-    zero = run.first[:, None] - thread
-    before = (zero + positions[:, None]).to(gl.float32)
-    column = gl.where(rest < zero + run.gap_start, before, before + run.gap)
-    return gl.abs(column - rest.to(gl.float32))
+    p = unpack_operand(p, values.buffers.dtype, product_layout(acc.shape[1]))
+    acc = scale_rows_unless_ones(acc, decay)
+    return warpgroup_mma(p, values.buffers.index(receive(values, count)), acc, is_async=True)
 
 
 @gluon.jit

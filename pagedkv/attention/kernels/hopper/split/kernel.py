@@ -13,8 +13,9 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from pagedkv.attention.kernels.head_tiles import own_place
 from pagedkv.attention.kernels.hopper.channel import open_tiles
 from pagedkv.attention.kernels.hopper.pieces import Stream, Tables
-from pagedkv.attention.kernels.hopper.split.consumer import Options, consume
+from pagedkv.attention.kernels.hopper.split.consumer import consume
 from pagedkv.attention.kernels.hopper.split.loader import Chain, load_tiles
+from pagedkv.attention.kernels.hopper.split.weights import Options
 from pagedkv.attention.kernels.prefetch import peek_item, prefetch_keys
 from pagedkv.attention.kernels.schedule import LoneRow, split_lone_row
 from pagedkv.attention.kernels.softmax import Scaling
