@@ -50,11 +50,13 @@ class DeviceRows:
         self._block_tables = [self._zeros(num_rows, width) for _ in range(num_groups)]
         self._gather: Callable[[Tensor, Tensor, ModelInputs, int], None] = gather_inputs
         self._settle: Callable[[Tensor, Tensor, int], None] = settle_lengths
+        self._append: Callable[[Tensor, Tensor, Tensor], None] = append_tokens
         self.keeps_cached_tokens = False  # no step reads them
         if use_triton:
             from pagedkv.engine import rows_kernel
 
             self._gather, self._settle = rows_kernel.gather_inputs, rows_kernel.settle_lengths
+            self._append = rows_kernel.append_tokens
         self.upload(None)
 
     def upload(self, step: Step | None, *, samples: bool = True) -> None:
@@ -96,7 +98,7 @@ class DeviceRows:
 
     def append(self, sample_cells: Tensor, tokens: Tensor) -> None:
         """Put the tokens sampled for the first entries at the ends of their rows."""
-        self._cells.index_put_((sample_cells[: len(tokens)],), tokens.int())
+        self._append(self._cells, sample_cells, tokens)
 
     @property
     def all_tokens(self) -> Tensor:
@@ -173,6 +175,10 @@ def gather_inputs(tokens: Tensor, blocks: Tensor, batch: ModelInputs, block_size
     batch.positions.copy_(position)
     batch.slots.copy_(slot.where(is_real, -1))
     torch.index_select(blocks, 0, batch.rows, out=batch.block_tables)
+
+
+def append_tokens(cells: Tensor, sample_cells: Tensor, tokens: Tensor) -> None:
+    cells.index_put_((sample_cells[: len(tokens)],), tokens.int())
 
 
 def settle_lengths(entries: Tensor, lengths: Tensor, max_model_len: int) -> None:

@@ -1,4 +1,4 @@
-"""`rows.gather_inputs` and `rows.settle_lengths`, each as one Triton kernel."""
+"""`rows.gather_inputs`, `append_tokens` and `settle_lengths`, each as one Triton kernel."""
 
 import triton
 import triton.language as tl
@@ -6,8 +6,9 @@ from torch import Tensor
 
 from pagedkv.engine.inputs import ModelInputs
 from pagedkv.gpu import runtime
+from pagedkv.gpu.pdl import wait_for_predecessor
 
-SETTLE_TILE = 256
+ENTRY_TILE = 256
 
 
 def gather_inputs(tokens: Tensor, blocks: Tensor, batch: ModelInputs, block_size: int) -> None:
@@ -80,10 +81,34 @@ def _gather_inputs(
         first += TILE
 
 
+def append_tokens(cells: Tensor, sample_cells: Tensor, tokens: Tensor) -> None:
+    grid, has_pdl = (triton.cdiv(len(tokens), ENTRY_TILE),), runtime.hardware(cells.device).has_pdl
+    arguments = cells, sample_cells, tokens, len(tokens)
+    runtime.launch(_append_tokens, grid, cells.device, *arguments, TILE=ENTRY_TILE, PDL=has_pdl)
+
+
+@triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["sample_cells", "tokens"])
+def _append_tokens(
+    cells: tl.tensor,
+    sample_cells: tl.tensor,
+    tokens: tl.tensor,
+    count: int,
+    TILE: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    entry = tl.program_id(0) * TILE + tl.arange(0, TILE)
+    wait_for_predecessor(PDL)
+    cell, token = (
+        tl.load(sample_cells + entry, entry < count),
+        tl.load(tokens + entry, entry < count),
+    )
+    tl.store(cells + cell, token, entry < count)
+
+
 def settle_lengths(entries: Tensor, lengths: Tensor, max_model_len: int) -> None:
     runtime.launch(
         _settle_lengths,
-        (triton.cdiv(len(lengths), SETTLE_TILE),),
+        (triton.cdiv(len(lengths), ENTRY_TILE),),
         entries.device,
         entries,
         entries.stride(0),
@@ -91,7 +116,7 @@ def settle_lengths(entries: Tensor, lengths: Tensor, max_model_len: int) -> None
         lengths.stride(0),
         len(lengths),
         max_model_len,
-        TILE=SETTLE_TILE,
+        TILE=ENTRY_TILE,
     )
 
 

@@ -86,11 +86,12 @@ def test_decodes_move_from_their_bounds_to_the_true_lengths(device, use_triton, 
 
 def launch():
     rows = DeviceRows(Limits(128, 4096, 4, 64), torch.device("cpu"), use_triton=True)
-    rows.gather(Shape(64, 4, is_decode=False))
+    batch = rows.gather(Shape(64, 4, is_decode=False))
+    rows.append(batch.sample_cells, torch.zeros(4, dtype=torch.int64))
     rows.settle(torch.zeros(4, 14, dtype=torch.int32)[:, 2])
 
 
 @pytest.mark.parametrize("target", offline.PORTABLE)
 def test_the_kernels_compile(target):
     compiled = offline.compiled_kernels(target, "tests.engine.test_rows:launch")
-    assert compiled == {"_gather_inputs", "_settle_lengths"}
+    assert compiled == {"_gather_inputs", "_append_tokens", "_settle_lengths"}
