@@ -1,10 +1,19 @@
-"""Triton builds a small C extension at its first launch on a GPU. What that needs of the host."""
+"""Before its first launch on a GPU, Triton builds a small C extension and hashes its own files."""
 
 import os
 import shutil
 import sysconfig
+import threading
 import traceback
 from pathlib import Path
+
+
+def hash_ahead() -> None:
+    """The hash takes half a second, but hardly needs the interpreter, so it can run beside us."""
+    from triton.runtime import cache
+
+    if hasattr(cache, "triton_key"):  # private, and it remembers its result
+        threading.Thread(target=cache.triton_key, name="pagedkv-triton-hash").start()
 
 
 def explain(error: Exception) -> str | None:

@@ -27,6 +27,7 @@ from pagedkv.engine.model.tokenizer import read_tokenizer, resolve_tokenizer
 from pagedkv.engine.model.weights import random_weights, read_weights
 from pagedkv.engine.options import LOAD_FORMATS, MODEL_IMPLS, resolve_device
 from pagedkv.errors import CheckpointError, InvalidArgumentError, PagedKVError
+from pagedkv.gpu import runtime, toolchain
 
 if TYPE_CHECKING:
     from pagedkv.engine.model.shard import Shard
@@ -117,6 +118,8 @@ def load_model(
         loaded = _load_toy(tokenizer, resolve_device(device), asked_dtype, quantization, shard)
     else:
         device = resolve_device(device)
+        if runtime.has_triton(device):
+            toolchain.hash_ahead()
         checkpoint = Checkpoint(os.fspath(model), revision)
         dummy_seed = seed if load_format == "dummy" else None
         source = _Source(
