@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn import functional
 
-from pagedkv.attention import DecodePlan, paged_decode, paged_prefill, write_kv
+from pagedkv.attention import DecodePlan, making, paged_decode, paged_prefill, write_kv
 from pagedkv.attention.sampled import exact_lengths, sample_long_rows
 from pagedkv.engine.blocks import Blocks
 from pagedkv.engine.checks import is_integer
@@ -43,6 +43,7 @@ class PagedAttend:
         self._sampler = sampler
         # Prefill takes decoding entries too, but it neither shares their prefixes nor samples.
         self._decodes_apart = shape.shares_prefixes or policy.sampled is not None
+        self._is_one_token = shape.is_decode and shape.num_tokens == 1 and not self._decodes_apart
         # Each of these is worked out for the first layer that needs it.
         self._keys: dict[Source, Keys] = {}
         self._prompt_lens: dict[int | None, Tensor] = {}  # by `Source.chunk`
@@ -88,6 +89,10 @@ class PagedAttend:
         scales = self._cache_scales(layout.owner(layer))
         options |= scales
         keys = self._keys_of(source)
+        if self._is_one_token and rope is not None and source.chunk is None:
+            out = self._one_token((q, k, v), caches, keys, rope, options)
+            if out is not None:
+                return out
         decodes = self.is_decode or self._decodes_apart
         # First, so that the write and the attention are adjacent kernels.
         planned = self._plan(layer, keys, window) if decodes else None
@@ -113,6 +118,29 @@ class PagedAttend:
         if self._states is None or not is_integer(layer) or layer not in self._states.layers:
             raise InvalidArgumentError(f"layer {layer!r} has no StateSpec in model.layer_specs")
         return self._states.layers[layer], self._state_indices, self._batches[0].query_starts
+
+    def _one_token(
+        self,
+        qkv: tuple[Tensor, Any, Any],
+        caches: tuple[Tensor, Tensor],
+        keys: Keys,
+        rope: Rope,
+        options: dict[str, Any],
+    ) -> Tensor | None:
+        """The result of the kernels for a step of one token, or `None` if they do not serve it."""
+        given = {name for name, value in options.items() if value is not None}
+        if options["backend"] != "triton" or given - {"backend", "scale", "window"}:
+            return None
+        from pagedkv.engine.layers import one_token  # needs Triton
+
+        if not one_token.serves(*qkv, *caches):
+            return None
+        q, k, v = qkv
+        rows = making.Keys(*caches, keys.decode_tables, keys.decode_lens)
+        scoring = making.Scoring(options["scale"], options["window"], None, None, None)
+        call = making.decode_call(q, rows, scoring, out=None, return_lse=False)
+        one_token.attend(call, k, v, rope)
+        return call.out
 
     def _checked_per_head(self, name: str, values: Tensor) -> Tensor:
         if self._policy.sampled is not None:

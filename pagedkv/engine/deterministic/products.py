@@ -36,6 +36,8 @@ class OrderedLinear(NamedTuple):
         return self.matrix.weight
 
     def __call__(self, x: Tensor, *, gated: bool = False) -> Tensor:
+        if gated and fused.is_wide(x, Dense(self.weight, self.bias)):
+            return fused.wide_gated_matmul(x, self.weight)
         if settings := self.by_cublas.get(len(x)):
             out = cublas.linear(x, self.weight, settings)
             return fused.silu_multiply(out) if gated else out

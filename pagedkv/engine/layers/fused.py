@@ -1,4 +1,4 @@
-"""Launch the layers' Triton kernels. No launch setting depends on the exact number of tokens."""
+"""Launch the layers' Triton kernels. No compiled kernel depends on the exact number of tokens."""
 
 from typing import Any
 
@@ -10,15 +10,22 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from pagedkv.engine.layers import reference, tiles
 from pagedkv.engine.layers.kernels.rope import rope_and_write_kv_kernel
 from pagedkv.engine.layers.kernels.rowwise import add_rms_norm_kernel, silu_multiply_kernel
-from pagedkv.engine.layers.kernels.skinny import gated_matmul_kernel, matmul_kernel, matvec_kernel
+from pagedkv.engine.layers.kernels.skinny import (
+    NUM_PREFETCHERS,
+    gated_matmul_kernel,
+    matmul_kernel,
+    matvec_kernel,
+)
+from pagedkv.engine.layers.kernels.wide import wide_gated_matmul_kernel
 from pagedkv.engine.layers.values import Dense, Norm, Rope, Scale
 from pagedkv.gpu import runtime
 
 ELEMENTS_PER_WARP = 256  # one 16-byte load of 16-bit values for each thread
 SILU_BLOCK = 1024
 ROPE_BLOCK_HEADS = 8
-MATVEC_ROWS = 4
 MATVEC_MAX_COLUMNS = 4096
+PREFETCH_BYTES = 16 << 20  # of one weight; a third of an H100's L2
+BULK_ALIGNMENT = 16
 
 
 def linear(x: Tensor, projection: Dense) -> Tensor:
@@ -44,6 +51,8 @@ def norm_linear(
     normed, total = add_rms_norm(update, residual, norm)
     if skinny and gated:
         return gated_matmul(normed, projection), total
+    if gated and is_wide(normed, projection):
+        return wide_gated_matmul(normed, projection.weight), total
     out = linear(normed, projection)
     return silu_multiply(out) if gated else out, total
 
@@ -55,9 +64,10 @@ def matvec(
     num_rows, num_columns = projection.weight.shape
     out = x.new_empty(1, num_rows // 2 if gated else num_rows)
     block_k = min(triton.next_power_of_2(num_columns), MATVEC_MAX_COLUMNS)
+    block_n, warps = _matvec_tile(num_rows, block_k, has_norm=prologue[0] is not None)
     launch(
         matvec_kernel,
-        (triton.cdiv(num_rows, MATVEC_ROWS),),
+        (triton.cdiv(num_rows, block_n),),
         out.device,
         x.contiguous(),
         *projection,
@@ -66,11 +76,28 @@ def matvec(
         N=out.shape[1],
         K=num_columns,
         GATED=gated,
-        BLOCK_N=MATVEC_ROWS,
+        BLOCK_N=block_n,
         BLOCK_K=block_k,
-        num_warps=num_warps(block_k),
+        PREFETCH_ROWS=rows_to_prefetch(projection.weight, gated),
+        num_warps=warps,
     )
     return out
+
+
+def _matvec_tile(num_rows: int, block_k: int, *, has_norm: bool) -> tuple[int, int]:
+    """Rows in a program, and its warps. Every program repeats a norm, so few are better."""
+    if has_norm and block_k <= 1024:
+        return 8, 1
+    return 4 if has_norm or num_rows > 8192 else 2, num_warps(block_k)
+
+
+def rows_to_prefetch(weight: Tensor, gated: bool) -> int:
+    """The `ROWS` of `prefetch_rows`, which only cards with dependent launch have a use for."""
+    row_bytes, count = weight.shape[1] * weight.itemsize, NUM_PREFETCHERS.value * (1 + gated)
+    is_aligned = weight.data_ptr() % BULK_ALIGNMENT == row_bytes % BULK_ALIGNMENT == 0
+    if not (is_aligned and runtime.hardware(weight.device).has_pdl):
+        return 0
+    return min(triton.cdiv(len(weight), count), PREFETCH_BYTES // (count * row_bytes))
 
 
 def matmul(
@@ -113,6 +140,24 @@ def gated_matmul(x: Tensor, projection: Dense, *, rounds: bool = False) -> Tenso
         *out.shape,
         num_columns,
         ROUNDS=rounds,
+        **tile.constants(),
+    )
+    return out
+
+
+def wide_gated_matmul(x: Tensor, weight: Tensor) -> Tensor:
+    """As `silu_multiply` of cuBLAS's product, without storing that."""
+    tile, halves = tiles.WIDE, weight.unflatten(0, (2, -1))
+    out = x.new_empty(len(x), halves.shape[1])
+    launch(
+        wide_gated_matmul_kernel,
+        (runtime.hardware(x.device).num_sms,),
+        out.device,
+        TensorDescriptor.from_tensor(x.contiguous(), [tile.block_m, tile.block_k]),
+        TensorDescriptor.from_tensor(halves, [2, tile.block_n // 2, tile.block_k]),
+        TensorDescriptor.from_tensor(out, [tile.block_m, tile.block_n // 2]),
+        len(x),
+        *halves.shape[1:],
         **tile.constants(),
     )
     return out
@@ -193,6 +238,11 @@ def rope_and_write_kv(
         num_warps=num_warps(ROPE_BLOCK_HEADS * block_half),
     )
     return out
+
+
+def is_wide(x: Tensor, projection: Dense) -> bool:
+    weight, bias = projection
+    return bias is None and tiles.is_wide(len(x), weight, runtime.hardware(x.device))
 
 
 def _is_skinny(x: Tensor, projection: Dense) -> bool:

@@ -1,6 +1,6 @@
-"""Which matrix products the skinny kernels take from cuBLAS, and how they are cut up.
+"""Which matrix products our kernels take from cuBLAS, and how they are cut up.
 
-The rules come from timing the layers of Qwen3-0.6B and Qwen3-8B on an H100. They depend on the
+The rules come from timing the layers of Qwen3-0.6B and Qwen3-8B on an H100. Tiles depend on the
 number of tokens only through the next power of two, so a warm-up can compile every choice.
 """
 
@@ -41,6 +41,25 @@ class Tile(NamedTuple):
         }
 
 
+WIDE = Tile(block_m=128, block_n=256)
+MIN_WIDE_TOKENS = 1024
+MIN_WIDE_COLUMNS = 1024
+MIN_WIDE_USE = 0.94  # of the SMs, over all waves of tiles; cuBLAS has a tile for any size
+
+
+def is_wide(num_tokens: int, weight: Tensor, card: Hardware) -> bool:
+    """Whether our gated product for many tokens beats cuBLAS's and a pass to gate it."""
+    num_rows, num_columns = weight.shape
+    waves = math.prod(WIDE.grid(num_tokens, num_rows)) / card.num_sms
+    return (
+        is_skinny(1, weight, card)
+        and num_tokens >= MIN_WIDE_TOKENS
+        and num_columns >= MIN_WIDE_COLUMNS
+        and num_rows % WIDE.block_n == 0
+        and waves >= MIN_WIDE_USE * math.ceil(waves)
+    )
+
+
 def is_skinny(num_tokens: int, weight: Tensor, card: Hardware) -> bool:
     """Whether our kernels are faster. Other cards and float32 are not measured, so they say no."""
     if card.capability != 90 or weight.dtype.itemsize != 2 or weight.shape[1] % MIN_BLOCK_K:
@@ -48,11 +67,11 @@ def is_skinny(num_tokens: int, weight: Tensor, card: Hardware) -> bool:
     return num_tokens > 0 and is_memory_bound(num_tokens, weight)
 
 
-def is_memory_bound(num_tokens: int, weight: Tensor) -> bool:
+def is_memory_bound(num_tokens: int, weight: Tensor, most: float = MAX_MULTIPLICATIONS) -> bool:
     size = bucket(num_tokens)
     if size <= MAX_TOKENS_FOR_ANY_WEIGHT:
         return True
-    return size <= MAX_TOKENS and size * weight.numel() <= MAX_MULTIPLICATIONS
+    return size <= MAX_TOKENS and size * weight.numel() <= most
 
 
 def choose_tile(num_tokens: int, weight: Tensor, card: Hardware, *, may_split: bool) -> Tile:

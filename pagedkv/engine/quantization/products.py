@@ -8,7 +8,7 @@ import triton
 from torch import Tensor
 
 from pagedkv.engine.layers import Matrix, Norm, tiles
-from pagedkv.engine.layers.fused import MATVEC_MAX_COLUMNS, launch, num_warps
+from pagedkv.engine.layers.fused import MATVEC_MAX_COLUMNS, launch, num_warps, rows_to_prefetch
 from pagedkv.engine.layers.values import SCALE_BLOCK
 from pagedkv.engine.quantization import kernels
 from pagedkv.engine.quantization.scales import FP8
@@ -18,6 +18,7 @@ MATVEC_ROWS = 4
 MATVEC_ROWS_WITH_NORM = 8  # since every program repeats the norm
 MATVEC_COLUMNS_PER_WARP = 1024  # fewer warps spend fewer instructions on adding up their sums
 MAX_VALUES_PER_WARP = 1024  # of a token that is quantised, all of which stays in registers
+MAX_MULTIPLICATIONS = 1.5e10  # as in `tiles`, which fp8's faster arithmetic raises
 TORCH_ALIGNMENT = 16
 
 
@@ -74,6 +75,7 @@ def matvec(
         GATED=gated,
         BLOCK_N=block_n,
         BLOCK_K=block_k,
+        PREFETCH_ROWS=rows_to_prefetch(matrix.weight, gated),
         num_warps=max(block_k // MATVEC_COLUMNS_PER_WARP, 1),
         **matrix.constants(),
     )
@@ -138,7 +140,7 @@ def suits_torch(num_tokens: int, matrix: Matrix, dtype: torch.dtype) -> bool:
         and matrix.scales is not None
         and matrix.scales.shape == (len(weight), 1)
         and not any(size % TORCH_ALIGNMENT for size in weight.shape)
-        and not tiles.is_memory_bound(num_tokens, weight)
+        and not tiles.is_memory_bound(num_tokens, weight, MAX_MULTIPLICATIONS)
     )
 
 

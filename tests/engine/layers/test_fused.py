@@ -104,10 +104,30 @@ def test_skinny_products(random, num_tokens, hidden, inner, dtype, gated, bias):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("num_tokens", [1, 3, 24, 64, 100, 200, 300])
+@pytest.mark.parametrize("num_tokens", [1, 3, 24, 64, 100, 200, 300, 1000, 1024, 4090])
 @pytest.mark.parametrize(("hidden", "inner"), [(1024, 3072), (4096, 12288)])
 def test_real_sizes(random, num_tokens, hidden, inner):
     check_block(random, num_tokens, hidden, inner, torch.bfloat16, gated=True, bias=False)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("num_tokens", "hidden", "inner"), [(130, 192, 384), (2200, 64, 256)])
+def test_the_wide_product_rounds_as_one_that_is_stored(random, num_tokens, hidden, inner, dtype):
+    """The inputs are small integers, so that sums are exact in any order, but too long to store."""
+    x = (30 * random(num_tokens, hidden, dtype=dtype)).round()
+    weight = (30 * random(2 * inner, hidden, dtype=dtype)).round() / 4096
+    stored = (x.double() @ weight.double().T).to(dtype)
+    assert torch.equal(fused.wide_gated_matmul(x, weight), fused.silu_multiply(stored))
+
+
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "num_bytes"), [((6144, 1024), 12 << 20), ((24576, 4096), 16 << 20), ((256, 4), 0)]
+)
+def test_what_a_lone_token_prefetches(monkeypatch, shape, num_bytes, gated):
+    monkeypatch.setattr(runtime, "hardware", lambda device: H100)
+    rows = fused.rows_to_prefetch(torch.empty(shape, dtype=torch.bfloat16, device="meta"), gated)
+    assert fused.NUM_PREFETCHERS.value * (1 + gated) * rows * shape[1] * 2 == num_bytes
 
 
 @pytest.mark.parametrize("may_split", [False, True])
@@ -133,4 +153,5 @@ def test_kernels_compile(target):
     expected = {"add_rms_norm_kernel", "silu_multiply_kernel", "rope_and_write_kv_kernel"}
     if target == "sm_90":
         expected |= {"matvec_kernel", "matmul_kernel", "gated_matmul_kernel"}
+        expected |= {"wide_gated_matmul_kernel", "one_token_kernel", "one_token_reduce_kernel"}
     assert offline.compiled_kernels(target, "tests.engine.layers.launches:everything") == expected

@@ -1,0 +1,65 @@
+"""Which steps the kernels for one token's attention serve, and their launches."""
+
+import torch
+from torch import Tensor
+
+from pagedkv.attention.call import Call
+from pagedkv.attention.kernels.views import Partials
+from pagedkv.attention.launch import arguments
+from pagedkv.engine.layers.fused import launch
+from pagedkv.engine.layers.kernels import one_token as kernels
+from pagedkv.engine.layers.values import Rope
+from pagedkv.gpu import runtime
+
+HEAD_DIMS = (64, 128)
+ROWS = 16  # of a tile, which holds the query heads of one KV head
+FIRST_KEYS = 64
+KEYS = 128  # in each later tile
+STAGES = 5
+PROGRAMS_PER_SM = 1
+REDUCE_DIMS = 32
+
+
+def serves(q: Tensor, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor) -> bool:
+    """Only Hopper is measured, so other cards say no."""
+    return (
+        runtime.hardware(q.device).capability == 90
+        and q.dtype.itemsize == 2
+        and q.shape[2] in HEAD_DIMS
+        and k.shape == v.shape == (1, *k_cache.shape[2:])
+        and q.shape[1] <= ROWS * k.shape[1]
+        and all(x.dtype == q.dtype and x.stride(-1) == 1 for x in (q, k, v, k_cache, v_cache))
+    )
+
+
+def attend(call: Call, k: Tensor, v: Tensor, rope: Rope) -> None:
+    """As `rope_and_write_kv` and then `paged_decode`, for a call with one row.
+
+    The row's length and table must be those that the step had before its embedding was looked up.
+    """
+    device, (_, num_heads, head_dim), num_kv_heads = call.q.device, call.q.shape, k.shape[1]
+    num_parts = max(2, PROGRAMS_PER_SM * runtime.hardware(device).num_sms // num_kv_heads)
+    lses = call.q.new_empty(num_parts, num_heads, dtype=torch.float32)
+    partials = Partials(lses.new_empty(num_parts, num_heads, head_dim), lses)
+    norms = (norm or (None, 0.0) for norm in (rope.q_norm, rope.k_norm))
+    turns = (kernels.Turn(rope.cos, rope.sin, *norm) for norm in norms)
+    constants = {"L": arguments.layout(call, ROWS, KEYS), "FIRST_KEYS": FIRST_KEYS}
+    launch(
+        kernels.one_token_kernel,
+        (num_kv_heads, num_parts),
+        device,
+        *(arguments.qkv(call), arguments.view(k), arguments.view(v), *turns, partials),
+        *(call.block_tables, call.seq_lens, call.window, arguments.scaling(call)),
+        **constants,
+        num_stages=STAGES,
+    )
+    launch(
+        kernels.one_token_reduce_kernel,
+        (num_heads, head_dim // REDUCE_DIMS),
+        device,
+        *(partials, arguments.view(call.out), call.seq_lens, call.window),
+        **constants,
+        MAX_PARTS=num_parts,
+        DIMS=REDUCE_DIMS,
+        num_warps=1,
+    )
