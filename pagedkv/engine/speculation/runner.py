@@ -7,7 +7,6 @@ plain decoding would, in turn, and a run goes on for as long as the token equals
     sampler gives b   c   x   -       x is not d', so the run is b, c, x
 """
 
-import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,6 +26,7 @@ from pagedkv.engine.speculation.draft_model import Pair
 from pagedkv.engine.speculation.protocols import DraftBatch
 from pagedkv.engine.speculation.reference import Runs
 from pagedkv.engine.speculation.shapes import DraftShapes, shape_for
+from pagedkv.engine.speculation.stopwatch import Stopwatch
 from pagedkv.errors import InvalidArgumentError
 from pagedkv.scheduler import Step
 
@@ -68,16 +68,9 @@ class SpeculativeRunner(Runner):
         could_draft = step.num_decodes == len(step.rows) and not step.admissions
         if not (self._config.is_adaptive and could_draft and self._size_for(step)):
             return super().launch(step)
-        if self._stream is None:
-            began = time.perf_counter()
-            launched = super().launch(step)
-            seconds = time.perf_counter() - began
-            return launched._replace(seconds=lambda: seconds)
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        start.record(self._stream)
+        watch = Stopwatch(self._stream)
         launched = super().launch(step)
-        end.record(self._stream)
-        return launched._replace(done=end, seconds=lambda: start.elapsed_time(end) / 1000)
+        return launched._replace(done=watch.stop(), seconds=watch.seconds)
 
     def _size_for(self, step: Step) -> int:
         return self._draft_shapes.size_for(len(step.rows)) or 0
