@@ -1,7 +1,6 @@
 """A smaller model as the source of drafts.
 
-Its layers count as further layers of the main model. So its K and V lie in the same blocks, and
-come along through the prefix cache, forks and the tiers. It runs on every token of every step.
+Its layers count as further layers of the main model, so its K and V lie in the same blocks.
 """
 
 import dataclasses
@@ -67,12 +66,12 @@ def _check_pair(main: LoadedModel, draft: LoadedModel, limits: Limits) -> None:
 
 
 class Pair:
-    """The main model, which also has the draft model write its K and V."""
+    """The model of a step with drafts: the main one, and the draft model writes its K and V too."""
 
     def __init__(self, main: Model, draft: Model) -> None:
         self._main, self._draft = main, draft
         own = read_layer_specs(main)
-        self._first = len(own)
+        self.first_draft_layer = len(own)
         self.layer_specs = [*own, *map(self._shifted, read_layer_specs(draft))]
         self.num_layers = len(self.layer_specs)
         self.num_heads, self.num_kv_heads = main.num_heads, main.num_kv_heads
@@ -80,8 +79,14 @@ class Pair:
         self.max_model_len = main.max_model_len
 
     def forward(self, token_ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        self._draft.forward(token_ids, positions, _LaterLayers(attend, self._first))
+        self.read(token_ids, positions, attend)
         return self._main.forward(token_ids, positions, attend)
+
+    def read(self, token_ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        """The draft model's pass alone."""
+        return self._draft.forward(
+            token_ids, positions, _LaterLayers(attend, self.first_draft_layer)
+        )
 
     def compute_logits(self, hidden: Tensor) -> Tensor:
         return self._main.compute_logits(hidden)
@@ -114,8 +119,8 @@ class Pair:
                 )
                 for batch in batches
             ]
-            attend = _LaterLayers(make_attend(decodes, shape), self._first)
-            hidden = self._draft.forward(tokens, step.positions.index_select(0, lines), attend)
+            positions = step.positions.index_select(0, lines)
+            hidden = self.read(tokens, positions, make_attend(decodes, shape))
             all_rows.append(step.sample_rows.masked_fill(lengths == 0, -1))
             tokens = sampler.sample(self._draft.compute_logits(hidden), all_rows[-1])
             all_tokens.append(tokens)
@@ -123,8 +128,9 @@ class Pair:
         return torch.stack(all_tokens, dim=1)
 
     def _shifted(self, spec: Any) -> KVSpec:
-        shares = None if spec.shares is None else spec.shares + self._first
-        return dataclasses.replace(spec, shares=shares)
+        """It keeps the blocks behind a window, since catching up writes to them."""
+        shares = None if spec.shares is None else spec.shares + self.first_draft_layer
+        return dataclasses.replace(spec, shares=shares, window=None)
 
 
 class _LaterLayers:

@@ -22,7 +22,6 @@ from pagedkv.engine.policy import AttentionPolicy
 from pagedkv.engine.runner import LaunchedStep, Runner
 from pagedkv.engine.speculation import reference
 from pagedkv.engine.speculation.config import SpeculativeConfig
-from pagedkv.engine.speculation.draft_model import Pair
 from pagedkv.engine.speculation.protocols import DraftBatch
 from pagedkv.engine.speculation.reference import Runs
 from pagedkv.engine.speculation.shapes import DraftShapes, shape_for
@@ -47,7 +46,8 @@ class SpeculativeRunner(Runner):
     ) -> None:
         super().__init__(loaded, limits, options, policy, stream)
         self._config, self._draft_shapes = config, shapes
-        self._rows.keeps_cached_tokens = config.method != "draft_model"
+        self._rows.keeps_cached_tokens = True
+        self._verifier = self._model  # runs the steps that have drafts
         self._last_hidden: Tensor | None = None  # [rows + 1, hidden], for a user's proposer
         self._ops: Any = reference
         if policy.backend == "triton":
@@ -103,7 +103,8 @@ class SpeculativeRunner(Runner):
         runs = Runs.empty(size, width, self._device)
         self._ops.place(step, self._propose(batch, batches), self._model.vocab_size, runs)
 
-        hidden = self._model.forward(step.token_ids, step.positions, self._attend(batches, shape))
+        attend = self._attend(batches, shape)
+        hidden = self._verifier.forward(step.token_ids, step.positions, attend)
         hidden = hidden.index_select(0, runs.lines.view(-1))
         logits = self._model.compute_logits(hidden)
         scores, processed = self._sampler.scores, []
@@ -121,8 +122,6 @@ class SpeculativeRunner(Runner):
 
     def _propose(self, batch: DraftBatch, batches: Sequence[ModelInputs]) -> Tensor:
         config = self._config
-        if isinstance(self._model, Pair):
-            return self._model.draft(batches, batch.num_drafts, self._attend, self._sampler)
         if config.proposer is None:
             return self._ops.look_up(batch, config.min_match, config.max_match)
         if self._last_hidden is None:  # at start-up, where only a pass shows the states' size

@@ -1,4 +1,4 @@
-"""The sizes of the steps that verify drafts. Each has a CUDA graph."""
+"""The sizes of the steps that verify drafts, and of a draft model's chunks. Each has a graph."""
 
 import bisect
 
@@ -8,6 +8,7 @@ from pagedkv.engine.limits import Limits
 # Up to about so many tokens, a pass is bound by reading the weights, and drafts are nearly free.
 MAX_TOKENS = 128
 NUMBERS_OF_DRAFTS = (1, 2, 4)  # and the bound
+CATCH_UP_TOKENS = (32, 128, 512, 2048)
 
 
 class DraftShapes:
@@ -32,6 +33,12 @@ class DraftShapes:
 
     def all(self) -> list[Shape]:
         return [shape_for(size, count) for size in self._sizes for count in self.choices[size]]
+
+
+def catch_up_shapes(limits: Limits) -> list[Shape]:
+    """Rising. They are among the shapes of the steps with prompt chunks."""
+    sizes = sorted({min(size, limits.max_num_batched_tokens) for size in CATCH_UP_TOKENS})
+    return [Shape(size, min(size, limits.max_num_seqs), is_decode=False) for size in sizes]
 
 
 def shape_for(num_entries: int, num_drafts: int) -> Shape:

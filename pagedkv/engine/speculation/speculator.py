@@ -8,8 +8,10 @@ from pagedkv.engine.model.specs import StateSpec, read_layer_specs
 from pagedkv.engine.options import EngineOptions
 from pagedkv.engine.policy import AttentionPolicy
 from pagedkv.engine.runner import NewRunner, Runner
+from pagedkv.engine.speculation.backlog import Backlog
 from pagedkv.engine.speculation.config import SpeculativeConfig
-from pagedkv.engine.speculation.draft_model import Pair, load_draft
+from pagedkv.engine.speculation.draft_model import load_draft
+from pagedkv.engine.speculation.draft_runner import DraftModelRunner
 from pagedkv.engine.speculation.runner import SpeculativeRunner
 from pagedkv.engine.speculation.shapes import DraftShapes
 from pagedkv.engine.speculation.tuner import Fixed, Tuner
@@ -33,15 +35,19 @@ def prepare(
     if not shapes.choices:
         raise InvalidArgumentError("speculative_config needs a max_num_batched_tokens of 2 or more")
     draft = load_draft(config, loaded, options, limits) if config.method == "draft_model" else None
+    backlog = Backlog()  # without a draft model it stays empty
 
     def new_runner(
         main: LoadedModel, limits: Limits, options: EngineOptions, stream: torch.cuda.Stream | None
     ) -> Runner:
         if draft is not None:
-            main = main._replace(model=Pair(main.stand_in or main.model, draft), stand_in=None)
+            return DraftModelRunner(
+                main, limits, options, stream,
+                config=config, shapes=shapes, draft=draft, backlog=backlog,
+            )  # fmt: skip
         policy = AttentionPolicy(main, limits, options)
         return SpeculativeRunner(
             main, limits, options, policy, stream, config=config, shapes=shapes
         )
 
-    return new_runner, (Tuner if config.is_adaptive else Fixed)(shapes)
+    return new_runner, Tuner(shapes, backlog) if config.is_adaptive else Fixed(shapes)

@@ -2,8 +2,9 @@
 
 import collections
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+from pagedkv.engine.speculation.backlog import Backlog
 from pagedkv.engine.speculation.shapes import DraftShapes
 from pagedkv.scheduler import Step
 
@@ -12,6 +13,8 @@ NUM_TIMES = 3  # a step costs the least of its latest times, since noise only ev
 LEAST_COST_OF_DRAFTS = 0.02  # as a share of a plain step
 TRIAL_SHARE = 0.01  # of the time, which may be lost to trying other numbers
 LEAST_TRIAL_LOSS = 0.1  # in steps, so that even free trials are rare
+FIRST_CREDIT = 8.0  # in plain steps, so that a new engine's draft model need not wait
+MOST_CREDIT = 200.0
 
 
 class Fixed:
@@ -33,10 +36,13 @@ class Tuner:
 
     Both go stale, above all while there are no drafts. So now and then a step tries none or a
     neighbouring number, as soon as the steps before it have saved up what that is likely to lose.
+
+    A draft model must first catch up. While drafts seem to pay, that comes out of the credit: the
+    time that they have gained before. The savings add what it lacks, and pay for all of a trial's.
     """
 
-    def __init__(self, shapes: DraftShapes) -> None:
-        self._shapes = shapes
+    def __init__(self, shapes: DraftShapes, backlog: Backlog) -> None:
+        self._shapes, self._backlog = shapes, backlog
         self._times: dict[int, dict[int, collections.deque[float]]] = {
             size: {count: collections.deque(maxlen=NUM_TIMES) for count in (0, *counts)}
             for size, counts in shapes.choices.items()
@@ -44,6 +50,7 @@ class Tuner:
         # A run's first draft is right less often than one that follows a right draft.
         self._first, self._later = _Chance(2, 4), _Chance(0, 0)
         self._savings = 0.0  # in steps
+        self._credit = FIRST_CREDIT  # negative once catching up has cost more
         self._num_trials = 0
 
     def choose(self, num_running: int) -> int:
@@ -53,11 +60,18 @@ class Tuner:
         counts, costs = list(self._times[size]), self._costs(size)
         rates = [self._gain(count) / cost for count, cost in zip(counts, costs, strict=False)]
         best = rates.index(max(rates))
+        price = self._backlog.price(costs[0])
+        if best and price and (lacking := price - self._credit) > 0:
+            if lacking > self._savings:
+                return 0
+            self._savings, self._credit = self._savings - lacking, price
         others = [i for i in sorted({0, best - 1, best + 1} - {best}) if 0 <= i < len(rates)]
         other = others[self._num_trials % len(others)]
         loss = (1 - rates[other] / rates[best]) * costs[other] / costs[best]
-        if self._savings < max(loss, LEAST_TRIAL_LOSS):
+        due = max(0, -self._credit) + (0 if best else price)
+        if self._savings < max(loss, LEAST_TRIAL_LOSS) + due:
             return counts[best]
+        self._credit += due
         self._savings, self._num_trials = 0.0, self._num_trials + 1
         return counts[other]
 
@@ -72,6 +86,16 @@ class Tuner:
             num_tried = min(count, length - 1)
             self._first.add(min(count - 1, 1), min(num_tried, 1))
             self._later.add(max(count - 2, 0), max(num_tried - 1, 0))
+        if step.num_lookahead:
+            self._update_credit(self._times[size], step.num_lookahead)
+
+    def _update_credit(self, times: Mapping[int, Sequence[float]], num_drafts: int) -> None:
+        """Add what such a step gains on average, and take off what catching up really took."""
+        if times[0]:
+            plain = min(times[0])
+            gained = max(0, self._gain(num_drafts) - min(times[num_drafts]) / plain)
+            credit = self._credit + gained - self._backlog.take_seconds_spent() / plain
+            self._credit = max(-MOST_CREDIT, min(credit, MOST_CREDIT))
 
     def _costs(self, size: int) -> list[float]:
         """Of the numbers that were timed, and of the next, which is hoped to cost no more.

@@ -151,7 +151,7 @@ def compare(llm, plain_llm, prompt="To be", **options):
 
 def test_a_draft_model_shares_the_noise_and_the_penalties(twin, toy):
     options = {"temperature": 1.5, "top_k": 50, "frequency_penalty": 1, "max_tokens": 20}
-    for _ in range(2):  # the second finds the draft model's K and V in the prefix cache
+    for _ in range(2):  # the second finds its prompt in the prefix cache
         assert compare(twin, toy, "abc" * 7, **options)[1] == [16, 16, 20]
 
 
