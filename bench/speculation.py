@@ -14,7 +14,7 @@ import json
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -23,7 +23,14 @@ from bench.engine import models, workloads
 from pagedkv import LLM, SamplingParams
 
 NGRAM = {"method": "ngram"}
+METHODS = ("ngram", "model")
 SHAPES = ("Qwen3-8B", "Qwen3-0.6B", "tiny")
+# At a high temperature the tokens are noise, which ngram cannot find. A draft model shares that
+# noise, so it meets greedy decoding instead, which a penalty keeps from repeating itself.
+UNGUESSABLE: dict[str, dict[str, float]] = {
+    "ngram": {"temperature": 100.0},
+    "model": {"temperature": 0.0, "frequency_penalty": 2.0},
+}
 STORY = (
     "The lighthouse on Skarra Point was built in 1871, after three ships were lost on the reef in "
     "a single winter. Its first keeper, a retired sailor, climbed the 142 steps every evening for "
@@ -86,6 +93,8 @@ def run(llm: LLM, prompts: list[Any], params: Any, repeats: int = 1) -> dict[str
         "tokens": tokens,
         "drafts": after.num_draft_tokens - before.num_draft_tokens,
         "accepted": after.num_accepted_tokens - before.num_accepted_tokens,
+        "preemptions": after.num_preemptions - before.num_preemptions,
+        "pool_tokens": after.num_blocks * after.block_size,
     }
 
 
@@ -114,30 +123,57 @@ def step_ms(llm: LLM, num_drafts: int, context: int, length: int) -> float:
     return 1000 * statistics.median(late - early for early, late in itertools.pairwise(ends))
 
 
-def random_weights(name: str, scale: float) -> None:
-    """What drafts cost. At a high temperature the tokens are noise, so that none is accepted."""
-    cases = {
-        "nothing accepted": (workloads.OFFLINE["single"]().scaled(scale), 100.0, 3),
-        "batch": (workloads.batch().scaled(scale), workloads.TEMPERATURE, 1),
-    }
-    results: dict[str, list[dict[str, Any]]] = {case: [] for case in cases}
-    with tempfile.TemporaryDirectory() as folder:
+def configs_of(methods: Sequence[str], draft: Any) -> dict[str, dict[str, Any]]:
+    return {method: NGRAM if method == "ngram" else {"model": draft} for method in methods}
+
+
+def draft_shape(name: str) -> dict[str, Any]:
+    """Qwen3-0.6B for the 8B. The small shapes get a narrower and shallower one of their own."""
+    if name == "Qwen3-8B":
+        return models.CONFIGS["Qwen3-0.6B"]
+    shape = models.CONFIGS[name]
+    layers, width = max(1, shape["num_hidden_layers"] // 4), shape["hidden_size"] // 2
+    return shape | {"num_hidden_layers": layers, "hidden_size": width}
+
+
+def run_workload(
+    llm: LLM, workload: workloads.Workload, repeats: int, **options: Any
+) -> dict[str, Any]:
+    lengths = enumerate(workload.output_lens)
+    params = [SamplingParams(max_tokens=n, seed=i, ignore_eos=True, **options) for i, n in lengths]
+    return run(llm, workload.prompts, params, repeats)
+
+
+def random_weights(name: str, scale: float, methods: Sequence[str]) -> None:
+    """What drafts cost."""
+    single, batch = workloads.OFFLINE["single"]().scaled(scale), workloads.batch().scaled(scale)
+
+    def cases(llm: LLM, methods: Sequence[str]) -> dict[tuple[str, str], dict[str, Any]]:
+        run(llm, workloads.warm_up().scaled(scale).prompts, SamplingParams(max_tokens=4))
+        results = {
+            (method, "nothing accepted"): run_workload(llm, single, 3, **UNGUESSABLE[method])
+            for method in methods
+        }
+        together = run_workload(llm, batch, 1, temperature=workloads.TEMPERATURE)
+        return results | {(method, "batch"): together for method in methods}
+
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as draft:
         models.write_folder(name, Path(folder))
-        for config in None, NGRAM:
+        Path(draft, "config.json").write_text(json.dumps(draft_shape(name)))
+        with engine(folder, None, load_format="dummy", **workloads.LIMITS) as llm:
+            plain = cases(llm, methods)
+        for method, config in configs_of(methods, draft).items():
             with engine(folder, config, load_format="dummy", **workloads.LIMITS) as llm:
-                run(llm, workloads.warm_up().scaled(scale).prompts, SamplingParams(max_tokens=4))
-                for case, (workload, temperature, repeats) in cases.items():
-                    options = {"temperature": temperature, "ignore_eos": True}
-                    lengths = enumerate(workload.output_lens)
-                    params = [SamplingParams(max_tokens=n, seed=i, **options) for i, n in lengths]
-                    results[case].append(run(llm, workload.prompts, params, repeats))
-                for context in (128, 8192) if config else ():
+                for (_, case), ours in cases(llm, [method]).items():
+                    pool = {key: ours[key] for key in ("pool_tokens", "preemptions")}
+                    figures = compare(ours, plain[method, case])
+                    report(model=name, method=method, case=case, **figures, **pool)
+                for context in 128, 8192:
                     sizes = max(1, int(context * scale)), max(24, int(96 * scale))
                     times = {count: step_ms(llm, count, *sizes) for count in (0, 1, 2, 4, 7)}
                     ratios = {f"{n}_drafts": ms / times[0] for n, ms in times.items() if n}
-                    report(model=name, context=sizes[0], plain_step_ms=times[0], **ratios)
-    for case, (plain, ours) in results.items():
-        report(model=name, case=case, **compare(ours, plain))
+                    what = {"model": name, "method": method, "context": sizes[0]}
+                    report(**what, plain_step_ms=times[0], **ratios)
 
 
 def real_weights(
@@ -166,6 +202,9 @@ def main(argv: list[str] | None = None) -> None:
     )
     parser.add_argument("part", choices=["speed", "acceptance"])
     parser.add_argument("--models", nargs="*", choices=SHAPES, default=["Qwen3-8B"])
+    parser.add_argument(
+        "--methods", nargs="+", choices=METHODS, default=METHODS, help="plain decoding always runs"
+    )
     parser.add_argument("--scale", type=float, default=1.0, help="share of the random workloads")
     parser.add_argument(
         "--checkpoint", default="HuggingFaceTB/SmolLM2-360M-Instruct", help='"" skips the tasks'
@@ -174,21 +213,20 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--temperatures", nargs="+", type=float, default=[0.0])
     parser.add_argument("--max-tokens", type=int, default=200)
     arguments = parser.parse_args(argv)
+    configs = configs_of(arguments.methods, arguments.draft)
     if arguments.part == "acceptance":
-        configs = {
-            "ngram, 7 drafts": NGRAM | {"adaptive": False},
-            "model, 4 drafts": {
-                "model": arguments.draft,
-                "adaptive": False,
-                "num_speculative_tokens": 4,
-            },
+        counts = {"ngram": 7, "model": 4}
+        fixed = {
+            f"{method}, {counts[method]} drafts": config
+            | {"adaptive": False, "num_speculative_tokens": counts[method]}
+            for method, config in configs.items()
         }
-        real_weights(arguments, configs, 1, dtype="float32", max_num_seqs=1, num_blocks=64)
+        real_weights(arguments, fixed, 1, dtype="float32", max_num_seqs=1, num_blocks=64)
         return
     for name in arguments.models:
-        random_weights(name, arguments.scale)
+        random_weights(name, arguments.scale, arguments.methods)
     if arguments.checkpoint:
-        real_weights(arguments, {"ngram": NGRAM}, 5, max_num_seqs=8)
+        real_weights(arguments, configs, 5, max_num_seqs=8)
 
 
 if __name__ == "__main__":

@@ -14,11 +14,15 @@ def figures(capsys, *arguments):
     return [json.loads(line) for line in capsys.readouterr().out.splitlines()]
 
 
-def test_speed(capsys):
+@pytest.mark.parametrize("method", speculation.METHODS)
+def test_speed(capsys, method):
     sizes = "--scale", "0.01", "--max-tokens", "3"
-    lines = figures(capsys, "speed", "--models", "tiny", "--checkpoint", "toy", *sizes)
-    assert all(line["4_drafts"] > 0 for line in lines[:2])
-    assert [line["case"] for line in lines[2:4]] == ["nothing accepted", "batch"]
+    names = "--models=tiny", "--checkpoint=toy", "--draft=toy"
+    lines = figures(capsys, "speed", *names, f"--methods={method}", *sizes)
+    assert {line["method"] for line in lines} == {method}
+    assert [line["case"] for line in lines[:2]] == ["nothing accepted", "batch"]
+    assert lines[0]["accepted"] == 0
+    assert all(line["4_drafts"] > 0 for line in lines[2:4])
     assert [line["task"] for line in lines[4:]] == list(speculation.TASKS)
 
 
