@@ -3,7 +3,7 @@
 import os
 import uuid
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
@@ -299,6 +299,12 @@ class LLMEngine(FromEngineArgs):
         if self._trainee is None:
             raise EngineStoppedError("the engine has been shut down")
         return self._trainee
+
+    def _report_faults(self, run: Callable[[Callable[[], None]], object]) -> None:
+        """If it fails between steps, any thread may give `run` a function that raises the error."""
+        if (ranks := self._ranks) is not None:
+            ranks.on_lost = lambda: run(ranks.check)
+            run(ranks.check)
 
     def _refuse_with_ranks(self, call: str) -> None:
         if self._ranks is not None:

@@ -51,9 +51,7 @@ class Worker:
         self._engine = engine
         self._running: dict[str, tuple[Ticket, Request]] = {}
         engine._keeper.pins.on_release = lambda: self.call(self._take_stats)
-        if (ranks := engine._ranks) is not None:  # so that an idle engine, too, fails at once
-            ranks.on_lost = lambda: self.call(ranks.check)
-            self.call(ranks.check)
+        engine._report_faults(self.call)  # so that an idle engine, too, fails at once
         self._thread = threading.Thread(target=self._run, name="pagedkv-engine", daemon=True)
         self._thread.start()
 
