@@ -223,15 +223,22 @@ def _load_with_transformers(
         original = pretrained.read(device, dtype)
     else:
         original = pretrained.random(device, dtype, dummy_seed)
-    model = adapt(
-        original,
-        generation_config,
-        device,
-        dtype,
-        enforce_eager=enforce_eager,
-        config_file=given,
-        storage=pretrained.storage,
-    )
+    try:
+        model = adapt(
+            original,
+            generation_config,
+            device,
+            dtype,
+            enforce_eager=enforce_eager,
+            config_file=given,
+            storage=pretrained.storage,
+        )
+    except CheckpointError as error:
+        if shard is None:
+            raise
+        raise CheckpointError(
+            f"{error}. It was cut for tensor_parallel_size, which may be the cause"
+        ) from error.__cause__
     joined = shard.adapted(model) if shard else model
     return _bundle(joined, tokenizer, eos_token_ids, device, dtype)
 

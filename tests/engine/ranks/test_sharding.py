@@ -5,6 +5,7 @@ import types
 
 import pytest
 import torch
+import transformers
 
 from bench.architectures.tiny import tiny_model
 from pagedkv.engine.model import load_model
@@ -12,6 +13,7 @@ from pagedkv.engine.model.check.dense import DenseRunner, Piece
 from pagedkv.engine.model.checkpoint import Checkpoint
 from pagedkv.engine.model.from_transformers import Pretrained
 from pagedkv.engine.quantization.scales import values_of
+from pagedkv.engine.ranks.sharding import modules
 from pagedkv.engine.ranks.sharding.experts import narrow
 from pagedkv.engine.ranks.sharding.part import Part
 from pagedkv.errors import CheckpointError, InvalidArgumentError
@@ -141,7 +143,20 @@ OTHERS = "deepseek_v2 mixtral gemma3_text gemma4_text qwen3_5_text qwen3_next ol
     ],
 )
 def test_transformers_models(model_type):
-    whole, tokens = tiny_model(model_type), torch.tensor([TOKENS])
+    assert_cut_models_match(tiny_model(model_type))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings"), [("cohere", {"use_qk_norm": True}), ("beam", {})]
+)
+def test_weights_that_each_head_has_its_own_of(model_type, settings):
+    if model_type not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this transformers has no {model_type}")
+    assert_cut_models_match(tiny_model(model_type, **settings))
+
+
+def assert_cut_models_match(whole):
+    tokens = torch.tensor([TOKENS])
     copies = [copy.deepcopy(whole) for _ in range(4)]
 
     def run(ranks):
@@ -173,3 +188,10 @@ def test_what_transformers_code_cannot_do_is_refused(tmp_path):
         part(tmp_path, 0, 2)
     with pytest.raises(InvalidArgumentError, match="fp8 weights in transformers' code"):
         part(tmp_path, 0, 2, quantization="fp8")
+
+
+def test_a_model_that_fails_once_it_is_cut_says_that_it_was(tmp_path, monkeypatch):
+    tiny_model("llama").save_pretrained(tmp_path)
+    monkeypatch.setattr(modules, "_cut_heads", lambda *_: None)  # as if the plan missed something
+    with pytest.raises(CheckpointError, match="cut for tensor_parallel_size, which may be"):
+        part(tmp_path, 0, 2, model_impl="transformers")

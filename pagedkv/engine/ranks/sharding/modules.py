@@ -26,6 +26,7 @@ from pagedkv.engine.ranks.sharding.wrappers import (
 _PAIRED = ("colwise", "rowwise")
 _UNCUT = ("replicated_with_grad_allreduce", "mla_kv_a_proj")  # they differ only in training
 _KV = ("k_proj", "v_proj")
+_PER_HEAD = ("sinks", "gate_bias")
 
 
 def cut_modules(model: Any, ranks: Collectives) -> None:
@@ -96,8 +97,14 @@ def _cut_heads(block: Any, first: dict[str, nn.Linear], num_heads: int, ranks: C
         width = linear.out_features // (num_kv_heads if is_kv else num_heads)
         start, size = (kv_heads.start, len(kv_heads)) if is_kv else (ranks.rank * count, count)
         cut_outputs(linear, Cut(0, start * width, size * width))
-    if isinstance(getattr(block, "sinks", None), Tensor):
-        block.sinks = own_copy(Cut(0, ranks.rank * count, count).of(block.sinks))
+    own, own_kv = Cut(0, ranks.rank * count, count), Cut(0, kv_heads.start, len(kv_heads))
+    for name in _PER_HEAD:
+        if isinstance(values := getattr(block, name, None), Tensor) and len(values) == num_heads:
+            setattr(block, name, own_copy(own.of(values)))
+    for name, cut in ("q_norm", own), ("k_norm", own_kv):
+        norm: Any = getattr(block, name, None)
+        if isinstance(weight := getattr(norm, "weight", None), Tensor) and weight.ndim == 2:
+            norm.weight = own_copy(cut.of(weight))  # [heads, head size]
     counts = {
         "num_heads": count,
         "num_attention_heads": count,
