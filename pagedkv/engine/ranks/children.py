@@ -1,7 +1,6 @@
 """Ranks that rank 0 starts itself. They meet through a file, in a folder that only the user has."""
 
 import contextlib
-import json
 import os
 import shutil
 import subprocess
@@ -15,12 +14,13 @@ import torch.distributed as dist
 from pagedkv.engine.ranks.place import Place
 
 EXIT_SECONDS = 5
-# Unlike multiprocessing, this does not run the user's script again.
+# Unlike multiprocessing, this does not run the user's script again. It imports nothing until it
+# has rank 0's path, since its own begins with the working folder.
 _PROGRAM = """
-import json, sys
-sys.path[:], *arguments = json.loads(sys.argv[1])
+import sys
+_, store_path, parent, rank, size, *sys.path[:] = sys.argv
 from pagedkv.engine.ranks.child import main
-main(*arguments)
+main(int(parent), store_path, int(rank), int(size))
 """
 
 
@@ -36,10 +36,10 @@ class Children:
         store = dist.FileStore(path)
         threads = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // size))}
         for rank in range(1, size):
-            arguments = [list(map(str, sys.path)), os.getpid(), path, rank, size]
+            arguments = map(str, [path, os.getpid(), rank, size, *sys.path])
             self.processes[rank] = subprocess.Popen(
                 # Rank 0 gives the same warnings.
-                [sys.executable, "-W", "ignore", "-c", _PROGRAM, json.dumps(arguments)],
+                [sys.executable, "-W", "ignore", "-c", _PROGRAM, *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # the parent's may be carrying results
                 env=threads | dict(os.environ),

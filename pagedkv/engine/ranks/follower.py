@@ -30,10 +30,14 @@ LINGER_SECONDS = 10
 def follow_under_torchrun(size: int) -> None:
     """Returns only on rank 0, or without torchrun. Any other rank ends with rank 0's program."""
     place = torchrun.find_place(size)
-    if place is not None and place.rank > 0:
-        for store, job in torchrun.jobs():
-            follow(store, place, job)
-        sys.exit(0)
+    if place is None:
+        return
+    if place.rank == 0:
+        torchrun.release_others_at_exit()  # they wait from now on, even if no engine ever starts
+        return
+    for store, job in torchrun.jobs():
+        follow(store, place, job)
+    sys.exit(0)
 
 
 def follow(

@@ -17,7 +17,7 @@ from pagedkv.engine.ranks.children import Children
 from pagedkv.engine.ranks.follower import follow_under_torchrun
 from pagedkv.engine.ranks.link import Link
 from pagedkv.engine.ranks.member import Job, Member
-from pagedkv.engine.ranks.place import check_supported, unsupported
+from pagedkv.engine.ranks.place import check_supported, names_one_card, unsupported
 from pagedkv.engine.runner import Runner
 from pagedkv.errors import InvalidArgumentError, RankLostError
 
@@ -41,6 +41,8 @@ class Leader(Member):
         self._others = Children(size) if place is None else torchrun.Peers(place)
         super().__init__(self._others.place, options)
         shared: Any = dict.fromkeys(_OWN_OPTIONS)
+        if not names_one_card(options):  # or a rank that sees no GPU would take its CPU
+            shared["device"] = self.device.type
         name = model if isinstance(model, str) else Path(model)
         self._job = Job(name, dataclasses.replace(options, **shared))
         self._runner: Runner | None = None

@@ -8,8 +8,6 @@ import torch
 from pagedkv.engine.options import EngineOptions, resolve_device
 from pagedkv.errors import InvalidArgumentError
 
-_REFUSED_OPTIONS = ("kv_offloading_size", "kv_store", "deterministic", "speculative_config")
-
 
 class Place(NamedTuple):
     rank: int
@@ -49,8 +47,14 @@ def names_one_card(options: EngineOptions) -> bool:
 def check_supported(model: Any, options: EngineOptions) -> None:
     if not isinstance(model, str | os.PathLike):
         raise unsupported("a model object")
-    for name in _REFUSED_OPTIONS:
-        if getattr(options, name, None):
+    asked = {
+        "kv_offloading_size": options.kv_offloading_size,
+        "kv_store": options.kv_store is not None,  # an empty store may be false
+        "deterministic": options.deterministic,
+        "speculative_config": options.speculative_config,
+    }
+    for name, is_asked in asked.items():
+        if is_asked:
             raise unsupported(name)
 
 

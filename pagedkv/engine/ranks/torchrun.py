@@ -74,13 +74,16 @@ def jobs() -> Iterator[tuple[dist.Store, Job]]:
 
 
 @functools.cache
+def release_others_at_exit() -> None:
+    """For rank 0: end `jobs` on the others when this program ends."""
+    atexit.register(_finish, _store())
+
+
+@functools.cache
 def _store() -> dist.Store:
-    shared, rank, _size = next(dist.rendezvous("env://"))
+    shared, _rank, _size = next(dist.rendezvous("env://"))
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # the store outlasts a restart
-    store = dist.PrefixStore(f"pagedkv/{attempt}", shared)
-    if rank == 0:
-        atexit.register(_finish, store)
-    return store
+    return dist.PrefixStore(f"pagedkv/{attempt}", shared)
 
 
 def _finish(store: dist.Store) -> None:

@@ -3,7 +3,9 @@
 import json
 import os
 import signal
+import socket
 import subprocess
+import sys
 import urllib.request
 from pathlib import Path
 
@@ -12,9 +14,13 @@ import pytest
 import torch
 
 from bench.tensor_parallel import check, timing
-from pagedkv import LLM, SamplingParams, StructuredOutputsParams
+from pagedkv import LLM, SamplingParams, StructuredOutputsParams, cli
 from pagedkv.engine import pool
 from pagedkv.engine.model import load_model
+from pagedkv.engine.options import EngineOptions
+from pagedkv.engine.ranks import torchrun
+from pagedkv.engine.ranks.leader import Leader
+from pagedkv.engine.ranks.place import Place
 from pagedkv.engine.runner import Runner
 from pagedkv.errors import CheckpointError, InvalidArgumentError, RankLostError
 from tests.engine.ranks import processes
@@ -26,6 +32,12 @@ CPU = {"device": "cpu"}
 
 def tokens(llm, prompt="A cache is", params=GREEDY):
     return llm.generate([prompt], params, use_tqdm=False)[0].outputs[0].token_ids
+
+
+class EmptyStore(dict):
+    """It is false, as any container is until it has something."""
+
+    put = dict.__setitem__
 
 
 @pytest.fixture(scope="module")
@@ -84,6 +96,7 @@ def test_the_life_of_two_ranks(tmp_path, monkeypatch):
     [
         ({"kv_offloading_size": 0.1}, "kv_offloading_size is not supported"),
         ({"kv_store": "unused"}, "kv_store is not supported"),
+        ({"kv_store": EmptyStore()}, "kv_store is not supported"),
         ({"deterministic": True}, "deterministic is not supported"),
         ({"speculative_config": {"method": "ngram"}}, "speculative_config is not supported"),
         ({"distributed_timeout_seconds": 0}, "distributed_timeout_seconds must be"),
@@ -99,6 +112,29 @@ def test_refusals_come_before_any_process(options, message, monkeypatch):
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     with pytest.raises(InvalidArgumentError, match=message):
         LLM(**{"model": "toy", **CPU} | options, tensor_parallel_size=2)
+
+
+def test_other_ranks_do_not_choose_the_cpu_where_rank_0_has_a_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    options = Leader("toy", EngineOptions(tensor_parallel_size=2))._job.options
+    other = Place(1, 2, 1, 2)
+    assert other.device(options) == torch.device("cuda", 1)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    with pytest.raises(InvalidArgumentError, match="torch sees 0 GPUs"):
+        other.device(options)
+
+
+@pytest.mark.slow
+def test_a_rank_imports_nothing_from_the_working_folder(tmp_path, monkeypatch):
+    (tmp_path / "json.py").write_text("raise SystemExit(7)")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(filter(None, sys.path)))
+    llm = LLM("toy", tensor_parallel_size=2, **CPU)
+    assert len(tokens(llm)) == GREEDY.max_tokens
+    llm.shutdown()
 
 
 def test_torchrun_must_have_started_as_many(monkeypatch):
@@ -126,6 +162,42 @@ def test_ranks_that_torchrun_starts(models, size, tmp_path):
         assert agent.wait(2 * processes.PATIENCE) == 0
     for pair in zip(json.loads(result.read_text()), expected, strict=True):
         check.compare(*pair)
+
+
+REFUSED = """
+from pagedkv import LLM
+from pagedkv.errors import InvalidArgumentError
+
+try:
+    LLM("toy", device="cpu", tensor_parallel_size=2, deterministic=True)
+except InvalidArgumentError:
+    print("refused")
+"""
+
+
+@pytest.mark.slow
+def test_torchrun_ends_with_a_program_whose_only_engine_was_refused(tmp_path):
+    (script := tmp_path / "program.py").write_text(REFUSED)
+    with processes.python(*processes.torchrun(2, script), stdout=subprocess.PIPE) as agent:
+        assert agent.communicate(timeout=processes.PATIENCE)[0] == "refused\n"
+        assert agent.returncode == 0
+
+
+@pytest.mark.parametrize("command", ["serve", "generate"])
+def test_under_torchrun_other_ranks_need_no_port_and_no_input(command, tmp_path, monkeypatch):
+    """Those are rank 0's, which may be on another machine."""
+    given = {"RANK": 1, "LOCAL_RANK": 0, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 1}
+    for name, value in (given | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 0}).items():
+        monkeypatch.setenv(name, str(value))
+    monkeypatch.setattr(torchrun, "jobs", list)  # rank 0 has finished
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        flags = {
+            "serve": ["--port", taken.getsockname()[1]],
+            "generate": ["--input", tmp_path / "a"],
+        }
+        with pytest.raises(SystemExit) as caught:
+            cli.main([command, "--tensor-parallel-size", "2", *map(str, flags[command])])
+    assert caught.value.code == 0
 
 
 @pytest.mark.slow
