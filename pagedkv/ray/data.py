@@ -1,5 +1,6 @@
 """Batch generation as a stage of Ray Data. Each task takes one batch, and gives it back packed."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,13 +10,15 @@ import ray.data
 from pagedkv.engine.checks import kind_of
 from pagedkv.engine.sampling import SamplingParams
 from pagedkv.engine.sampling.params import MAX_COUNT, own_copy
-from pagedkv.errors import InvalidArgumentError
+from pagedkv.errors import EngineStoppedError, InvalidArgumentError, RankLostError
 from pagedkv.ray import engines, rows
 from pagedkv.ray.packing import pack, unpack
 
 __all__ = ["generate"]
 
 BATCHES_AT_ONCE = 2  # in one engine, so that the second fills the room that the first one leaves
+
+logger = logging.getLogger(__name__)
 
 
 def generate(
@@ -38,9 +41,10 @@ def generate(
     rows.check_params(params)
     engines.check_count("num_replicas", num_replicas)
     engines.check_count("batch_size", batch_size)
-    engines.check_options(engine_options)
+    engines.check_options(model, engine_options)
     if names := dataset.columns(fetch_if_missing=False):
         rows.check_columns(names)
+    engine_options, actor_options = engines.place(engine_options, ray_actor_options)
     pool = ray.data.ActorPoolStrategy(
         size=num_replicas,
         max_concurrent_calls_per_actor=BATCHES_AT_ONCE,
@@ -52,7 +56,7 @@ def generate(
         batch_size=None,
         batch_format="pyarrow",
         compute=pool,
-        **engines.actor_options(engine_options, ray_actor_options),
+        **actor_options,
     )
     return packed.map_batches(unpack, batch_size=None, batch_format="pyarrow")
 
@@ -62,8 +66,20 @@ class Generate:
 
     def __init__(self, model: Any, options: dict[str, Any], params: SamplingParams) -> None:
         # The batches limit the queue.
-        self._engine = engines.start_engine(model, options | {"max_queue_size": MAX_COUNT})
+        self._model, self._options = model, options | {"max_queue_size": MAX_COUNT}
+        self._engine = engines.start_engine(model, self._options)
         self._params = params
 
     async def __call__(self, batch: pa.Table) -> pa.Table:
+        """Ray does not see a rank die. A batch gets one more try, since it may be the cause."""
+        engine = self._engine
+        try:
+            return pack(await rows.with_results(engine, batch, self._params))
+        except EngineStoppedError as error:
+            if not isinstance(error.__cause__, RankLostError):
+                raise
+            logger.warning("a batch runs again on a new engine, since %s", error)
+        if self._engine is engine:  # or else the other batch has seen to it
+            engine.shutdown()
+            self._engine = engines.start_engine(self._model, self._options)
         return pack(await rows.with_results(self._engine, batch, self._params))

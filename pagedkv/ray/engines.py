@@ -1,5 +1,6 @@
 """What a batch job and a deployment share: checking an engine's options, and starting one."""
 
+import numbers
 import secrets
 from collections.abc import Mapping
 from typing import Any
@@ -15,9 +16,12 @@ def check_count(name: str, count: object, least: int = 1) -> None:
         raise InvalidArgumentError(f"{name} must be an integer of at least {least}, not {count!r}")
 
 
-def check_options(options: dict[str, Any]) -> None:
+def check_options(model: Any, options: dict[str, Any]) -> None:
     """Refuse in the caller's process what each engine would refuse in its own."""
-    EngineOptions.parse(options)
+    if (parsed := EngineOptions.parse(options)).tensor_parallel_size > 1:
+        from pagedkv.engine.ranks.place import check_supported
+
+        check_supported(model, parsed)
     if options.get("seed") is not None:
         raise InvalidArgumentError(
             "seed would make all engines draw the same samples: give it in the sampling parameters"
@@ -28,21 +32,38 @@ def check_options(options: dict[str, Any]) -> None:
         )
 
 
-def actor_options(options: dict[str, Any], given: Mapping[str, Any] | None) -> dict[str, Any]:
-    """What Ray sets aside for one engine. As an engine does, it takes a GPU if there is any."""
-    import ray
-
+def place(
+    options: dict[str, Any], given: Mapping[str, Any] | None
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """An engine's options with its device, and what Ray sets aside for it: GPUs, if it has any."""
     if not isinstance(given, Mapping | None):
         raise InvalidArgumentError(f"ray_actor_options must be a dict, not {kind_of(given)}")
+    device, num_ranks = (
+        str(options.get("device") or "auto"),
+        options.get("tensor_parallel_size") or 1,
+    )
     # A core each could leave none for the tasks that feed the engines, which would wait for ever.
     chosen = {"num_cpus": 0, **(given or {})}
-    if "num_gpus" not in chosen:
-        device = str(options.get("device") or "auto")
-        if device == "auto" and not ray.is_initialized():
-            ray.init()
-        has_gpu = "GPU" in ray.cluster_resources() if device == "auto" else device == "cuda"
-        chosen["num_gpus"] = (options.get("tensor_parallel_size") or 1) if has_gpu else 0
-    return chosen
+    if chosen.get("num_gpus") is None:
+        has_gpu = _cluster_has_gpu() if device == "auto" else device == "cuda"
+        chosen["num_gpus"] = num_ranks if has_gpu else 0
+    if not isinstance(num_gpus := chosen["num_gpus"], numbers.Real):
+        raise InvalidArgumentError(f"num_gpus must be a number, not {num_gpus!r}")
+    if device == "auto":  # an actor that was given no GPU still sees all of its machine's
+        device = "cuda" if num_gpus else "cpu"
+    if device == "cuda" and num_ranks > 1 and 0 < float(num_gpus) < num_ranks:
+        raise InvalidArgumentError(
+            f"num_gpus is {num_gpus}, but tensor_parallel_size needs {num_ranks}"
+        )
+    return options | {"device": device}, chosen
+
+
+def _cluster_has_gpu() -> bool:
+    import ray
+
+    if not ray.is_initialized():
+        ray.init()
+    return "GPU" in ray.cluster_resources()
 
 
 def start_engine(model: Any, options: dict[str, Any]) -> AsyncLLMEngine:

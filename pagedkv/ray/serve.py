@@ -67,18 +67,19 @@ def build_app(
     ReplyOptions(**parsers)
     engines.check_count("num_replicas", num_replicas)
     engines.check_count("max_imbalance", max_imbalance, least=0)
-    engines.check_options(engine_options)
+    engines.check_options(model, engine_options)
     if max_queue_size is not None:
         engines.check_count("max_queue_size", max_queue_size)
     if max_cache_ttl and engine_options.get("enable_prefix_caching") is False:
         raise InvalidArgumentError("max_cache_ttl needs enable_prefix_caching=True")
 
+    engine_options, actor_options = engines.place(engine_options, ray_actor_options)
     replicas = serve.deployment(
         Replica,
         num_replicas=num_replicas,
         health_check_period_s=HEALTH_CHECK_SECONDS,
         max_ongoing_requests=MAX_ONGOING_REQUESTS,
-        ray_actor_options=engines.actor_options(engine_options, ray_actor_options),
+        ray_actor_options=actor_options,
         request_router_config=RequestRouterConfig(
             request_router_class=PrefixRouter,
             request_router_kwargs={"max_imbalance": int(max_imbalance)},

@@ -1,5 +1,6 @@
 """Two replicas on a real Ray cluster. Starting them takes most of the time, so tests are few."""
 
+import asyncio
 import concurrent.futures
 import contextlib
 import http.client
@@ -13,10 +14,13 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 from pagedkv import LLM, SamplingParams
-from pagedkv.errors import InvalidArgumentError
+from pagedkv.engine.runner import Runner
+from pagedkv.errors import EngineStoppedError, InvalidArgumentError
+from tests.engine.ranks.processes import followers, wait_until_gone
 from tests.replicas.fragile import FAIL, HOLD, KILL, FragileToy
 
 pytestmark = [
@@ -73,6 +77,71 @@ def test_a_batch_job_survives_a_killed_worker(cluster, tmp_path, monkeypatch):
             generate(dataset, "toy", **wrong)
     with pytest.raises(InvalidArgumentError, match="needs one of the columns"):
         generate(ray.data.from_items([{"text": "a"}]), "toy")
+
+
+def other_ranks():
+    """Those that the cluster's engines have started, and that still run."""
+    found = []
+    for each in psutil.process_iter():  # an orphan is no longer among our children
+        with contextlib.suppress(psutil.Error):
+            if (
+                "ranks.child" in str(each.cmdline())
+                and each.environ()["HOME"] == os.environ["HOME"]
+            ):
+                found.append(each)
+    return found
+
+
+def test_a_batch_job_on_two_ranks_survives_the_loss_of_either(cluster, tmp_path, monkeypatch):
+    import ray.data
+
+    from pagedkv.ray import data
+
+    class Losing(data.Generate):
+        """It kills rank 1 as the second batch comes, and rank 0 once it has done that batch."""
+
+        async def __call__(self, batch):
+            is_fatal = 8 in batch["id"].to_pylist() and not (tmp_path / "killed").exists()
+            if is_fatal:
+                followers(self._engine)[0].kill()
+            result = await super().__call__(batch)
+            if is_fatal:
+                (tmp_path / "killed").touch()
+                os.kill(os.getpid(), signal.SIGKILL)
+            return result
+
+    monkeypatch.setattr(data, "Generate", Losing)
+    dataset = ray.data.from_items([{"id": index, "prompt": f"row {index}"} for index in range(24)])
+    params, options = SamplingParams(max_tokens=6, temperature=0), {"num_blocks": 64, **SIZES}
+    job = data.generate(dataset, "toy", params, batch_size=8, tensor_parallel_size=2, **options)
+    rows = job.take_all()
+
+    assert (tmp_path / "killed").exists()
+    rows.sort(key=lambda row: row["id"])
+    prompts = [f"row {index}" for index in range(24)]
+    expected = LLM("toy", device="cpu", **options).generate(prompts, params, use_tqdm=False)
+    assert [row["outputs"][0]["token_ids"] for row in rows] == [
+        output.outputs[0].token_ids for output in expected
+    ]
+    wait_for(lambda: not other_ranks())
+
+
+def test_a_batch_that_loses_a_rank_twice_fails(cluster, monkeypatch):
+    import pyarrow as pa
+
+    from pagedkv.ray.data import Generate
+
+    def fail(*_):
+        steps.append(None)
+        raise MemoryError("no room")
+
+    steps = []
+    stage = Generate("toy", {"device": "cpu", "tensor_parallel_size": 2}, SamplingParams())
+    monkeypatch.setattr(Runner, "_run", fail)
+    with pytest.raises(EngineStoppedError, match="no room"):
+        asyncio.run(stage(pa.table({"prompt": ["a"]})))
+    assert len(steps) == 2
+    wait_for(lambda: not other_ranks())
 
 
 @pytest.fixture(scope="module")
@@ -197,8 +266,6 @@ def test_two_replicas_get_the_hits_of_one_with_both_pools_and_outlast_faults(por
 
 
 def check_that_all_listen_on_loopback():
-    import psutil
-
     pids = {each.pid for each in psutil.Process().children(recursive=True)}
     addresses = {
         each.laddr.ip.removeprefix("::ffff:")
@@ -291,6 +358,35 @@ def check_busy_and_lost_replicas(client, folder):
     wait_for(lambda: len(now := client.metric("num_requests_running")) == 2 and old - now.keys())
     assert cached_tokens(client.complete(document + ";")) == len(document)
     assert code_of(client.fetch("/v1/completions", {"prompt": KILL})) == (503, "replica_lost")
+
+
+def test_a_replica_on_two_ranks_is_replaced_when_it_loses_one(port):
+    from ray import serve
+
+    from pagedkv.ray.serve import build_app
+
+    fields = {"temperature": 0, "max_tokens": 12}
+    llm = LLM("toy", device="cpu", **SIZES)
+    [expected] = llm.generate("A cache is", SamplingParams(**fields), use_tqdm=False)
+    client = Client(port)
+
+    def text():
+        status, reply = client.fetch("/v1/completions", {"prompt": "A cache is"} | fields)
+        assert status in (200, 503), reply
+        return status == 200 and json.loads(reply)["choices"][0]["text"]
+
+    serve.run(build_app("toy", tensor_parallel_size=2, **SIZES), route_prefix="/llm")
+    try:
+        assert text() == expected.outputs[0].text
+        check_that_all_listen_on_loopback()
+        [other] = other_ranks()
+        other.kill()
+        assert wait_for(text) == expected.outputs[0].text
+        [replacement] = other_ranks()
+        assert replacement != other
+    finally:
+        serve.delete("default")
+    wait_until_gone([replacement])
 
 
 def test_the_example_runs(cluster, port, tmp_path):

@@ -121,7 +121,27 @@ def test_an_engines_failure_is_not_blamed_on_the_rows():
 @pytest.mark.parametrize("options", [{"seed": 1}, {"device": "cuda:1"}, {"block_sise": 16}])
 def test_wrong_options_are_refused_before_any_engine_starts(options):
     with pytest.raises(InvalidArgumentError, match=next(iter(options))):
-        engines.check_options(options)
+        engines.check_options("toy", options)
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "words"),
+    [("toy", {"kv_store": "/unused"}, "kv_store"), (object(), {}, "a model object")],
+)
+def test_what_ranks_cannot_do_is_refused_before_any_engine_starts(model, options, words):
+    with pytest.raises(InvalidArgumentError, match=f"{words} is not supported with tensor_par"):
+        engines.check_options(model, options | {"tensor_parallel_size": 2})
+
+
+def test_an_engine_takes_no_gpu_but_those_that_ray_sets_aside():
+    assert engines.place({}, {"num_gpus": 0})[0]["device"] == "cpu"
+    assert engines.place({}, {"num_gpus": 0.5})[0]["device"] == "cuda"
+    assert engines.place({"device": "cpu"}, {"num_gpus": 1})[0]["device"] == "cpu"
+    options = {"device": "cuda", "tensor_parallel_size": 4}
+    assert engines.place(options, None) == (options, {"num_cpus": 0, "num_gpus": 4})
+    for wrong in 0.5, 1, "4":
+        with pytest.raises(InvalidArgumentError, match="num_gpus"):
+            engines.place(options, {"num_gpus": wrong})
 
 
 def test_engines_draw_different_samples():
