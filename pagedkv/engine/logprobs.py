@@ -60,6 +60,28 @@ def prompt_logprobs(
     )
 
 
+def invariant_score(logits: torch.Tensor, token_ids: torch.Tensor, count: int) -> LogprobTensors:
+    """A `Score` that depends on a line's logits alone. torch's also depends on where the line lies.
+
+    The softmax's denominator is a sum of integers, which is the same in any order.
+    """
+    own, vocab_size = token_ids.long()[:, None], logits.shape[1]
+    columns = torch.cat([own, _likeliest(logits, min(count, vocab_size))], dim=1) if count else own
+    best, unit = logits.amax(1, keepdim=True).float(), 2.0 ** (62 - vocab_size.bit_length())
+    total = (logits - best).exp_().mul_(unit).long().sum(1, keepdim=True)
+    values = (logits.gather(1, columns) - best) - (total.double() / unit).log().float()
+    ranks = 1 + (logits > logits.gather(1, own)).sum(dim=1, dtype=torch.int32)
+    return LogprobTensors(columns, values, ranks)
+
+
+def _likeliest(logits: torch.Tensor, count: int) -> torch.Tensor:
+    """Of equal logits, which are common in 16 bits, the lowest id comes first."""
+    bits = logits.float().view(torch.int32)
+    ordered = bits ^ ((bits >> 31) & 0x7FFFFFFF)  # integers in the order of the floats
+    keys = (ordered.long() << 32) - torch.arange(logits.shape[1], device=logits.device)
+    return keys.topk(count, dim=1).indices
+
+
 def _score(logits: torch.Tensor, token_ids: torch.Tensor, count: int) -> LogprobTensors:
     own = token_ids.long()[:, None]
     likeliest = logits.topk(min(count, logits.shape[1]), dim=1).indices

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pagedkv.engine.logprobs import LogprobTensors, Score, prompt_logprobs, token_logprobs
+from pagedkv.engine.logprobs import LogprobTensors, invariant_score, prompt_logprobs, token_logprobs
 from pagedkv.engine.model import Model
 from pagedkv.engine.options import EngineOptions
 from pagedkv.engine.request import Request
@@ -51,11 +51,7 @@ class Scorer:
         self._model = model
         self._rows = rows
         self._processed = sampler.scores
-        self._score: Score | None = None
-        if options.deterministic:
-            from pagedkv.engine.deterministic.logprobs import score
-
-            self._score = score
+        self._score = invariant_score if options.deterministic else None
         self._counts: dict[int, int] = {}
         self._prompts: dict[int, Request] = {}
 

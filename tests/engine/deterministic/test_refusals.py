@@ -11,8 +11,7 @@ from torch.nn import functional
 from bench.architectures.tiny import tiny_model
 from pagedkv import LLM, SampledAttention, SamplingParams
 from pagedkv.engine.deterministic.guarded import Guard
-from pagedkv.engine.deterministic.logprobs import score
-from pagedkv.engine.logprobs import token_logprobs
+from pagedkv.engine.logprobs import invariant_score, token_logprobs
 from pagedkv.errors import InvalidArgumentError, KVFileError
 
 SMALL = {"num_blocks": 8, "max_num_seqs": 2, "max_model_len": 64, "block_size": 8}
@@ -141,7 +140,7 @@ def test_logprobs_are_right_and_ties_go_to_the_lowest_id(device):
     logits = (4 * torch.randn(3, 50_257)).round().to(device, torch.bfloat16)
     logits[0], logits[1, 9:] = -logits[0].abs() - 1, -torch.inf
     own = torch.tensor([5, 6, 7], device=device)
-    found = score(logits, own, 12)
+    found = invariant_score(logits, own, 12)
     expected = logits.sort(descending=True, stable=True).indices[:, :12]
     assert torch.equal(found.token_ids[:, 1:], expected)
     exact = logits.double().log_softmax(1).gather(1, found.token_ids)
