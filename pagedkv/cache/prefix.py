@@ -93,6 +93,9 @@ class Watcher:
     def forgotten(self, block: int, key: bytes, is_last: bool) -> None:
         """`block` may be written from now on. If `is_last`, no other block holds `key`."""
 
+    def ended(self, prefix: Prefix) -> None:
+        """A sequence is gone that had the full blocks of `prefix`."""
+
     def cleared(self) -> None:
         """Everything is forgotten."""
 

@@ -376,6 +376,9 @@ class BlockTableManager:
         table = self._table(seq_id)
         self._drop(table.held() + table.snapshots())
         del self._tables[seq_id]
+        if self._publishes(table):
+            for watcher in self._watchers:
+                watcher.ended(table.committed)
 
     def reset_prefix_cache(self) -> None:
         """Forget everything cached, as after a change of weights.

@@ -4,6 +4,8 @@ import contextlib
 import os
 import re
 import tempfile
+import time
+from collections.abc import Iterable
 from pathlib import Path
 
 from pagedkv.cache.checks import as_integer
@@ -72,6 +74,13 @@ class FolderStore:
                 partial.replace(path)
             finally:
                 partial.unlink(missing_ok=True)
+
+    def touch(self, names: Iterable[str]) -> None:
+        """Count those that are here as used now, one after the other."""
+        # A file system's own clock is too coarse to keep their order.
+        for moment, name in enumerate(names, start=time.time_ns()):
+            with contextlib.suppress(FileNotFoundError):
+                os.utime(self._file(name), ns=(moment, moment))
 
     def _file(self, name: str) -> Path:
         if not _BLOCK.fullmatch(f"{name}.kv"):

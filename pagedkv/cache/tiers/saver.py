@@ -1,7 +1,7 @@
 """The way down: from the pool to host memory, and from there to the store."""
 
-from collections import deque
-from collections.abc import Container, Iterator
+from collections import OrderedDict, deque
+from collections.abc import Container, Iterable, Iterator
 from typing import NamedTuple
 
 from pagedkv.cache.events import EventLog
@@ -33,6 +33,8 @@ class Saver:
         self._pool, self._host, self._copier = pool, host, copier
         self._store, self._events = store, events
         self.writes: deque[_Write] = deque()
+        self._touch: Call | None = None
+        self._last_before_touch: Call | None = None  # of the writes
         self.restart()
 
     def restart(self) -> None:
@@ -42,12 +44,29 @@ class Saver:
         self._by_block: dict[int, Ticket] = {}
         self._by_slot: dict[int, Ticket] = {}
         self._exposed: set[int] = set()  # blocks that may be written while a copy reads them
-        most_keys = self._pool.tables.num_blocks + self._host.num_slots
-        self.unstored: deque[bytes] = deque(maxlen=most_keys)
+        self._most_keys = self._pool.tables.num_blocks + self._host.num_slots
+        self.unstored: deque[bytes] = deque(maxlen=self._most_keys)
+        self._used: OrderedDict[bytes, None] = OrderedDict()  # the store has yet to hear of them
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._unsent or self._sent or self.unstored or self.writes)
+        return bool(self._unsent or self._sent or self.unstored or self._used or self.next_call)
+
+    @property
+    def next_call(self) -> Call | None:
+        """The one that the store's writer is at."""
+        before = self._last_before_touch
+        if self._touch is not None and (before is None or before.done()):
+            return self._touch
+        return self.writes[0].call if self.writes else None
+
+    def note_use(self, keys: Iterable[bytes]) -> None:
+        """The last is to stay in the store longest."""
+        for key in keys:
+            self._used[key] = None
+            self._used.move_to_end(key)
+        while len(self._used) > self._most_keys:
+            self._used.popitem(last=False)
 
     def is_copying(self, block: int, slot: int) -> bool:
         """Whether a copy reads `block` or writes `slot`. Call `send` first."""
@@ -96,11 +115,16 @@ class Saver:
                     del self._by_block[block]
                 del self._by_slot[slot]
                 self._host.unlock(slot)
+        if self._store and self._touch is not None and self._touch.done():
+            self._store.result(self._touch, "note the use of a block")
+            self._touch = None
+            if self.writes:
+                self._store.hear(self.writes[0].call)
         while self._store and self.writes and self.writes[0].call.done():
             call, key, slot = self.writes.popleft()
             self._host.unlock(slot)
-            if self.writes:  # they run in turn, so the wait for this one says nothing of the next
-                self._store.hear(self.writes[0].call)
+            if following := self.next_call:  # they run in turn, so its wait says nothing of it
+                self._store.hear(following)
             if self._store.result(call, "write a block"):
                 self._events.record("stored", "store", key)
 
@@ -117,6 +141,15 @@ class Saver:
                 slot = host.lock(key)
                 self.writes.append(_Write(call := Call(), key, slot))
                 self._store.write(call, key, self._copier.view(slot), self._by_slot.get(slot))
+
+    def touch(self) -> None:
+        """Tell the store what was used, behind its writes, or a tail would be the newest."""
+        is_due = self._used and not self.unstored and self._touch is None
+        if self._store and is_due and self._store.takes_touches:
+            keys, self._used = list(self._used), OrderedDict()
+            self._last_before_touch = self.writes[-1].call if self.writes else None
+            self._store.touch(call := Call(), keys)
+            self._touch = call
 
     def locked(self) -> Iterator[int]:
         yield from self._by_slot

@@ -4,10 +4,11 @@ import hashlib
 import math
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
+from pagedkv.cache.tiers.folder import FolderStore
 from pagedkv.cache.tiers.protocols import KVStore, Ticket
 from pagedkv.cache.tiers.threads import Threads
 from pagedkv.errors import InvalidArgumentError
@@ -119,6 +120,22 @@ class StoreLink:
             return True
 
         self._start(self._run_write, call, write)
+
+    @property
+    def takes_touches(self) -> bool:
+        return isinstance(self._store, FolderStore) and self.namespace is not None
+
+    def touch(self, call: Call, keys: list[bytes]) -> None:
+        """After the writes so far, have a folder keep these longest, and the last of them most."""
+        store, namespace = self._store, self.namespace
+        assert isinstance(store, FolderStore)
+
+        def names() -> Iterator[str]:
+            for key in keys:
+                self.hear(call)
+                yield _name(namespace, key)
+
+        self._start(self._run_write, call, lambda: store.touch(names()))
 
     def result(self, call: Call, what: str) -> Any:
         """Of a call that is done. For one that failed it is `None`, with a warning."""

@@ -152,6 +152,7 @@ class Tiers(Watcher):
                     visit.stored = ()
             self._ready += load.waiters
         self._saver.write()
+        self._saver.touch()
         self._save_ahead()
 
     def wait(self, seconds: float) -> None:
@@ -165,7 +166,7 @@ class Tiers(Watcher):
         """Wait until the store has all that is due to it, or has stopped answering."""
         saver, store = self._saver, self.store
         self.advance()
-        while store is not None and saver.writes and not store.gives_up_on(saver.writes[0].call):
+        while store is not None and (call := saver.next_call) and not store.gives_up_on(call):
             time.sleep(POLL_SECONDS)
             self.advance()
 
@@ -198,6 +199,16 @@ class Tiers(Watcher):
         if is_last:
             self._saver.save(key, block)
         self._saver.expose(block)
+
+    def ended(self, prefix: Prefix) -> None:
+        """The tail first, so that it leaves the store first: it is of no use without the head."""
+        if self.store is None or not self.store.takes_touches:
+            return
+        groups, cached = self._pool.groups, self._pool.cached
+        for key in reversed(prefix.keys(len(prefix.tokens) // prefix.block_size)):
+            has_snapshot = groups.snapshot_tags and key + groups.snapshot_tags[0] in cached
+            tags = groups.snapshot_tags + groups.table_tags if has_snapshot else groups.table_tags
+            self._saver.note_use(key + tag for tag in tags)
 
     def cleared(self) -> None:
         """Start over, even after an interrupted call. The store keeps what it has."""

@@ -291,3 +291,22 @@ def test_no_thread_of_the_store_outlives_the_engine():
     llm.shutdown()
     assert threads
     assert not any(each.is_alive() for each in threads if each.name == "pagedkv-store")
+
+
+def test_a_full_folder_loses_the_tail_of_a_prefix_before_its_head(tmp_path):
+    def fill(*prompts, **options):
+        llm = make(kv_store=tmp_path, **options)
+        for prompt in prompts:
+            generate(llm, prompt, NOTHING)
+        llm.shutdown()
+
+    size = make().stats().block_size
+    old, new = text(8 * size + 1, 1), text(4 * size + 1, 2)
+    fill(old[: 4 * size + 1], old)  # the second turn finds the head in the pool, and reads nothing
+    files = list(tmp_path.glob("*.kv"))
+    assert len(files) == 8
+    fill(new, kv_store_size=10.5 * files[0].stat().st_size / 2**30)
+    reader, num_left = make(kv_store=tmp_path), sum(each.exists() for each in files)
+    assert 4 <= num_left < 8
+    assert reader.count_cached_tokens(old) == num_left * size
+    assert reader.count_cached_tokens(new) == 4 * size
