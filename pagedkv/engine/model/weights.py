@@ -187,6 +187,10 @@ def warn_of_untied(folder: Path, head: str, embedding: str) -> None:
 
 
 def _check(config: DecoderConfig, storage: Storage, stored: Stored, folder: Path) -> None:
+    if EMBEDDING not in stored and EMBEDDING.removeprefix("model.") in stored:
+        raise CheckpointError(
+            f"{folder} names its weights without 'model.', which needs model_impl='transformers'"
+        )
     Layout(config, storage)
     used = {each for name in storage.parts for each in storage.check(name, stored, folder)}
     # Later layers and extra heads may go unused, but a bias or a norm inside a layer may not.

@@ -126,8 +126,10 @@ class Pretrained:
             if device.type == "cpu":  # or else they would follow any change to the mapped files
                 for tensor in itertools.chain(model.parameters(), model.buffers()):
                     tensor.data = tensor.data.clone()
-            self._quantization.note_kv_scales(model, stored)
-            return self._place(model, device, dtype, stored)
+            # transformers also takes names without the prefix, as a base model saves them.
+            named = {f"{model.base_model_prefix}.{name}": stored[name] for name in stored} | stored
+            self._quantization.note_kv_scales(model, named)
+            return self._place(model, device, dtype, named)
 
     def _reading(
         self, plain: Stored, floats: dict[str, torch.Tensor]
@@ -230,8 +232,17 @@ def _check_report(
     model: nn.Module, report: dict[str, Any], dropped: tuple[str, ...], folder: str
 ) -> None:
     for name in sorted(report["missing_keys"]):
-        if not name.startswith(dropped):
-            raise CheckpointError(f"the weight {name} is missing from {folder}")
+        if name.startswith(dropped):
+            continue
+        module = name.rpartition(".")[0]
+        if module.endswith(".experts") and any(
+            each.startswith(f"{module}.0.") for each in report["unexpected_keys"]
+        ):
+            raise CheckpointError(
+                f"{folder} stores {module} one by one, as Llama 4's fp8 checkpoints do, but "
+                f"{type(model).__name__} takes only one tensor for all. Use a 16-bit checkpoint"
+            )
+        raise CheckpointError(f"the weight {name} is missing from {folder}")
     for name, found, expected in sorted(report["mismatched_keys"]):
         if not name.startswith(dropped):
             raise CheckpointError(

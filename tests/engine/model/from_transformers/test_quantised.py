@@ -166,6 +166,32 @@ def test_what_cannot_be_quantised_says_so(tmp_path, monkeypatch):
         load(tmp_path / "b", quantization="fp8")
 
 
+@pytest.mark.parametrize("kind", ["qwen2", slow("mixtral")])
+def test_names_without_the_base_models_prefix(tmp_path, kind):
+    save(tmp_path, kind, "channel")
+    names = (f"{LAYER}.self_attn.{each}_scale" for each in "kv")
+    edit_weights(tmp_path, dict(zip(names, torch.tensor([0.5, 4.0]), strict=True)))
+    expected, tensors = logits(load(tmp_path), 5), load_file(tmp_path / "model.safetensors")
+    renamed = {name.removeprefix("model."): each for name, each in tensors.items()}
+    edit_weights(tmp_path, dict.fromkeys(tensors) | renamed)
+    loaded = load(tmp_path)
+    assert torch.equal(logits(loaded, 5), expected)
+    assert loaded.model.layer_specs[0].v_scale == 4
+
+
+def test_llama_4s_fp8_experts_are_refused_for_how_they_are_stored(tmp_path):
+    save(tmp_path, "llama4_text", num_hidden_layers=4)
+    experts = f"{LAYER}.feed_forward.experts"
+    changes = {f"{experts}.down_proj": None}
+    for index, weight in enumerate(load_file(tmp_path / "model.safetensors")[min(changes)]):
+        changes[f"{experts}.{index}.down_proj.weight"] = weight.T.contiguous().to(FP8)
+        changes[f"{experts}.{index}.down_proj.weight_scale"] = torch.ones(1)
+    edit_weights(tmp_path, changes)
+    edit_config(tmp_path, quantization_config=compressed("tensor"))
+    with pytest.raises(CheckpointError, match=f"stores {experts} one by one"):
+        load(tmp_path)
+
+
 def test_a_checkpoints_cache_scales(tmp_path):
     save(tmp_path, "qwen3_5_text", "tensor")
     names = (f"model.layers.1.self_attn.{kind}_scale" for kind in "kv")
