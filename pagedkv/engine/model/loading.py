@@ -96,6 +96,7 @@ def load_model(
     asked_dtype = _parse_dtype(dtype)
     if tokenizer is not None:
         tokenizer = resolve_tokenizer(tokenizer)
+    model = _without_compile(model)
     if _is_from_transformers(model):
         if model_impl not in ("auto", "transformers"):
             raise InvalidArgumentError(
@@ -254,6 +255,12 @@ def _is_from_transformers(model: Any) -> bool:
     return is_instance and not hasattr(model, "compute_logits")
 
 
+def _without_compile(model: Any) -> Any:
+    """The transformers model inside `torch.compile`'s wrapper. Anything else stays as it is."""
+    inner = getattr(model, "_orig_mod", None)
+    return inner if _is_from_transformers(inner) and not hasattr(model, "compute_logits") else model
+
+
 def _adopt_from_transformers(
     original: Any,
     tokenizer: Any,
@@ -354,10 +361,14 @@ def _bundle(
     dtype: torch.dtype,
 ) -> LoadedModel:
     named = [*eos_token_ids, getattr(tokenizer, "eos_token_id", None)]
-    possible = [
-        int(token) for token in named if token is not None and 0 <= token < model.vocab_size
-    ]
-    return LoadedModel(model, tokenizer, tuple(dict.fromkeys(possible)), device, dtype)
+    distinct = dict.fromkeys(int(token) for token in named if token is not None)
+    possible = tuple(token for token in distinct if 0 <= token < model.vocab_size)
+    if outside := [token for token in distinct if token not in possible]:
+        warn(
+            f"the EOS ids {outside} are outside the model's vocabulary of {model.vocab_size:,} "
+            "tokens, so they end no text"
+        )
+    return LoadedModel(model, tokenizer, possible, device, dtype)
 
 
 def _parse_dtype(dtype: Any) -> torch.dtype | None:

@@ -113,9 +113,8 @@ def _read(checkpoint: Checkpoint, vocabulary: Sequence[str]) -> Any:
 def _plain_content(path: Path) -> bytes:
     if path.suffix == ".json":
         settings = Settings.read(path)
-        if path.name == BPE_VOCABULARY:  # tokenizers skips an entry that is not a number
-            for token in settings.values:
-                settings.count(token, least=0)
+        if path.name == BPE_VOCABULARY:
+            _check_ids(settings)
         return json.dumps(settings.values).encode()
     if path.name == SENTENCEPIECE:
         return read_file(path)
@@ -126,6 +125,18 @@ def _plain_content(path: Path) -> bytes:
         fault = "holds no Jinja" if template.strip() else "is empty"
         warn(f"the chat template {path} {fault}, and hides any in {TOKENIZER_CONFIG}")
     return template.encode()
+
+
+def _check_ids(vocabulary: Settings) -> None:
+    """tokenizers skips an id that is not a number, and decodes a shared one as either token."""
+    owners: dict[int, str] = {}
+    shared = []
+    for token in vocabulary.values:
+        token_id = vocabulary.count(token, least=0)
+        if (first := owners.setdefault(token_id, token)) != token:
+            shared.append(f"{first!r} and {token!r} the same id, {token_id}")
+    if shared:
+        warn(f"{vocabulary.source} gives {shared[0]} (tokens whose id is taken: {len(shared):,})")
 
 
 def _check_alone(path: Path, content: bytes) -> None:

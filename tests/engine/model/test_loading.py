@@ -89,7 +89,8 @@ assert "transformers.modeling_utils" not in sys.modules
 def test_every_eos_id_counts(write_config):
     folder = write_config(vocab_size=300, eos_token_id=[7, 8, -1, 300])
     (folder / "generation_config.json").write_text('{"eos_token_id": [8, 9]}')
-    loaded = load_model(folder, tokenizer="toy", load_format="dummy")
+    with pytest.warns(RuntimeWarning, match=r"EOS ids \[-1, 300\] .* vocabulary of 300"):
+        loaded = load_model(folder, tokenizer="toy", load_format="dummy")
     assert loaded.eos_token_ids == (7, 8, 9, 256)
 
 
@@ -285,3 +286,11 @@ def test_own_model_stays_as_it_is():
     assert loaded.model is model
     assert (loaded.device.type, loaded.dtype) == ("cpu", torch.float16)
     assert loaded.eos_token_ids == (3, 256)
+
+
+def test_names_without_their_prefix_are_given_as_the_cause(save_checkpoint, tmp_path):
+    save_checkpoint()
+    tensors = load_file(path := tmp_path / "model.safetensors")
+    save_file({name.removeprefix("model."): each.clone() for name, each in tensors.items()}, path)
+    with pytest.raises(CheckpointError, match=r"without 'model\.'.*model_impl='transformers'"):
+        load_model(tmp_path)

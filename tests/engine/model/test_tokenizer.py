@@ -238,6 +238,14 @@ def test_a_vocabularys_id_that_is_no_integer_is_refused(merges, token_id):
         load(merges.parent)
 
 
+def test_two_tokens_with_one_id_get_a_warning(merges):
+    merges.write_text("Ċ Ċ\n# #\n", encoding="utf-8")
+    vocabulary = VOCABULARY | {"##": 257, "</s>": 258, "<pad>": 257}
+    merges.with_name("vocab.json").write_text(json.dumps(vocabulary))
+    with pytest.warns(RuntimeWarning, match=r"vocab\.json gives '##' and '<pad>' the same id, 257"):
+        load(merges.parent)
+
+
 def test_merges_that_are_cut_short_get_a_warning(merges):
     merges.write_text("Ċ Ċ\n", encoding="utf-8")
     with pytest.warns(RuntimeWarning, match=r"merges\.txt may be cut short.*'##'"):

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import types
 from typing import Any, TypeVar
 
 from torch import nn
@@ -16,6 +17,9 @@ def copy_for_inference(model: Module, attention: str) -> Module:
     # Some kinds of RoPE rewrite their frequencies in each call.
     shared = {id(tensor): tensor for name, tensor in tensors if not name.endswith("inv_freq")}
     twin = copy.deepcopy(model, shared).eval()
+    for module, copied in zip(model.modules(), twin.modules(), strict=True):
+        if _has_compiled_forward(module):  # which would run the original's layers
+            del copied.forward
     for config in _configs(twin):
         config.output_attentions = config.output_hidden_states = False
         config.return_dict = True
@@ -46,6 +50,11 @@ def with_forward(model: Module, path: str, forward: Any) -> Module:
     else:
         vars(twin).update(forward=forward, _forward_hooks={}, _forward_pre_hooks={})
     return twin
+
+
+def _has_compiled_forward(module: nn.Module) -> bool:
+    plain = getattr(vars(module).get("forward"), "_torchdynamo_orig_callable", None)
+    return plain == types.MethodType(type(module).forward, module)
 
 
 def _configs(model: nn.Module) -> list[Any]:

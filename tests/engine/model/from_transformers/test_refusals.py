@@ -78,6 +78,19 @@ def test_an_object_stays_its_owners(olmo):
     assert compare(llm, olmo.eval()).error < TOLERANCE
 
 
+@pytest.mark.parametrize("compiled", ["forward", "the body's forward", "the model"])
+def test_a_compiled_object_runs_as_the_plain_one(olmo, compiled):
+    given, module = olmo, olmo if compiled == "forward" else olmo.model
+    if compiled == "the model":
+        given = torch.compile(olmo, backend="eager")
+    else:
+        module.forward = torch.compile(module.forward, backend="eager")
+    forward = module.forward
+    llm = LLM(given, num_blocks=256, **ENGINE)
+    assert module.forward == forward
+    assert compare(llm, tiny_model("olmo2", num_hidden_layers=2)).error < TOLERANCE
+
+
 def test_the_tokenizer_and_the_generation_config_are_read(folder):
     make_tokenizer().save_pretrained(folder)
     (folder / "generation_config.json").write_text(
