@@ -97,6 +97,7 @@ def load_model(
     asked_dtype = _parse_dtype(dtype)
     if tokenizer is not None:
         tokenizer = resolve_tokenizer(tokenizer)
+    model = _without_compile(model)
     if _is_from_transformers(model):
         if model_impl not in ("auto", "transformers"):
             raise InvalidArgumentError(
@@ -226,15 +227,22 @@ def _load_with_transformers(
         original = pretrained.read(device, dtype)
     else:
         original = pretrained.random(device, dtype, dummy_seed)
-    model = adapt(
-        original,
-        generation_config,
-        device,
-        dtype,
-        enforce_eager=enforce_eager,
-        config_file=given,
-        storage=pretrained.storage,
-    )
+    try:
+        model = adapt(
+            original,
+            generation_config,
+            device,
+            dtype,
+            enforce_eager=enforce_eager,
+            config_file=given,
+            storage=pretrained.storage,
+        )
+    except CheckpointError as error:
+        if shard is None:
+            raise
+        raise CheckpointError(
+            f"{error}. It was cut for tensor_parallel_size, which may be the cause"
+        ) from error.__cause__
     joined = shard.adapted(model) if shard else model
     return _bundle(joined, tokenizer, eos_token_ids, device, dtype)
 
@@ -248,6 +256,12 @@ def _is_from_transformers(model: Any) -> bool:
     library = sys.modules.get("transformers.modeling_utils")  # without it there is no such object
     is_instance = library is not None and isinstance(model, library.PreTrainedModel)
     return is_instance and not hasattr(model, "compute_logits")
+
+
+def _without_compile(model: Any) -> Any:
+    """The transformers model inside `torch.compile`'s wrapper. Anything else stays as it is."""
+    inner = getattr(model, "_orig_mod", None)
+    return inner if _is_from_transformers(inner) and not hasattr(model, "compute_logits") else model
 
 
 def _adopt_from_transformers(
@@ -350,10 +364,14 @@ def _bundle(
     dtype: torch.dtype,
 ) -> LoadedModel:
     named = [*eos_token_ids, getattr(tokenizer, "eos_token_id", None)]
-    possible = [
-        int(token) for token in named if token is not None and 0 <= token < model.vocab_size
-    ]
-    return LoadedModel(model, tokenizer, tuple(dict.fromkeys(possible)), device, dtype)
+    distinct = dict.fromkeys(int(token) for token in named if token is not None)
+    possible = tuple(token for token in distinct if 0 <= token < model.vocab_size)
+    if outside := [token for token in distinct if token not in possible]:
+        warn(
+            f"the EOS ids {outside} are outside the model's vocabulary of {model.vocab_size:,} "
+            "tokens, so they end no text"
+        )
+    return LoadedModel(model, tokenizer, possible, device, dtype)
 
 
 def _parse_dtype(dtype: Any) -> torch.dtype | None:
