@@ -11,7 +11,6 @@ from pagedkv.engine.layers import reference, tiles
 from pagedkv.engine.layers.kernels.rope import rope_and_write_kv_kernel
 from pagedkv.engine.layers.kernels.rowwise import add_rms_norm_kernel, silu_multiply_kernel
 from pagedkv.engine.layers.kernels.skinny import (
-    NUM_PREFETCHERS,
     gated_matmul_kernel,
     matmul_kernel,
     matvec_kernel,
@@ -24,8 +23,6 @@ ELEMENTS_PER_WARP = 256  # one 16-byte load of 16-bit values for each thread
 SILU_BLOCK = 1024
 ROPE_BLOCK_HEADS = 8
 MATVEC_MAX_COLUMNS = 4096
-PREFETCH_BYTES = 16 << 20  # of one weight; a third of an H100's L2
-BULK_ALIGNMENT = 16
 
 
 def linear(x: Tensor, projection: Dense) -> Tensor:
@@ -78,7 +75,6 @@ def matvec(
         GATED=gated,
         BLOCK_N=block_n,
         BLOCK_K=block_k,
-        PREFETCH_ROWS=rows_to_prefetch(projection.weight, gated),
         num_warps=warps,
     )
     return out
@@ -89,15 +85,6 @@ def _matvec_tile(num_rows: int, block_k: int, *, has_norm: bool) -> tuple[int, i
     if has_norm and block_k <= 1024:
         return 8, 1
     return 4 if has_norm or num_rows > 8192 else 2, num_warps(block_k)
-
-
-def rows_to_prefetch(weight: Tensor, gated: bool) -> int:
-    """The `ROWS` of `prefetch_rows`, which only cards with dependent launch have a use for."""
-    row_bytes, count = weight.shape[1] * weight.itemsize, NUM_PREFETCHERS.value * (1 + gated)
-    is_aligned = weight.data_ptr() % BULK_ALIGNMENT == row_bytes % BULK_ALIGNMENT == 0
-    if not (is_aligned and runtime.hardware(weight.device).has_pdl):
-        return 0
-    return min(triton.cdiv(len(weight), count), PREFETCH_BYTES // (count * row_bytes))
 
 
 def matmul(

@@ -13,10 +13,10 @@ from pagedkv.gpu import runtime
 
 HEAD_DIMS = (64, 128)
 ROWS = 16  # of a tile, which holds the query heads of one KV head
-FIRST_KEYS = 64
-KEYS = 128  # in each later tile
-STAGES = 5
-PROGRAMS_PER_SM = 1
+KEYS = 64  # in a tile
+# Two small programs on an SM measured faster than one with a deep pipeline, for long rows too.
+STAGES = 3
+PROGRAMS_PER_SM = 2
 REDUCE_DIMS = 32
 
 
@@ -43,14 +43,14 @@ def attend(call: Call, k: Tensor, v: Tensor, rope: Rope) -> None:
     partials = Partials(lses.new_empty(num_parts, num_heads, head_dim), lses)
     norms = (norm or (None, 0.0) for norm in (rope.q_norm, rope.k_norm))
     turns = (kernels.Turn(rope.cos, rope.sin, *norm) for norm in norms)
-    constants = {"L": arguments.layout(call, ROWS, KEYS), "FIRST_KEYS": FIRST_KEYS}
+    layout = arguments.layout(call, ROWS, KEYS)
     launch(
         kernels.one_token_kernel,
         (num_kv_heads, num_parts),
         device,
         *(arguments.qkv(call), arguments.view(k), arguments.view(v), *turns, partials),
         *(call.block_tables, call.seq_lens, call.window, arguments.scaling(call)),
-        **constants,
+        L=layout,
         num_stages=STAGES,
     )
     launch(
@@ -58,7 +58,7 @@ def attend(call: Call, k: Tensor, v: Tensor, rope: Rope) -> None:
         (num_heads, head_dim // REDUCE_DIMS),
         device,
         *(partials, arguments.view(call.out), call.seq_lens, call.window),
-        **constants,
+        L=layout,
         MAX_PARTS=num_parts,
         DIMS=REDUCE_DIMS,
         num_warps=1,

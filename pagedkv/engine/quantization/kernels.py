@@ -9,7 +9,6 @@ from pagedkv.engine.layers.kernels.skinny import (
     gate_pairs,
     gate_runs,
     prefetch,
-    prefetch_rows,
     store_transposed,
     weight_rows,
 )
@@ -96,12 +95,10 @@ def fp8_matvec_kernel(
     GATED: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
-    PREFETCH_ROWS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """One token, and a program for each block of rows."""
     release_successor(PDL)
-    prefetch_rows(weight_ptr, N, K, GATED, PREFETCH_ROWS)
     rows = weight_rows(tl.program_id(0), N, BLOCK_N, GATED, 1)
     out = rows_times_vector(
         weight_ptr,

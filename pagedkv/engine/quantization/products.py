@@ -8,7 +8,7 @@ import triton
 from torch import Tensor
 
 from pagedkv.engine.layers import Matrix, Norm, tiles
-from pagedkv.engine.layers.fused import MATVEC_MAX_COLUMNS, launch, num_warps, rows_to_prefetch
+from pagedkv.engine.layers.fused import MATVEC_MAX_COLUMNS, launch, num_warps
 from pagedkv.engine.layers.values import SCALE_BLOCK
 from pagedkv.engine.quantization import kernels
 from pagedkv.engine.quantization.scales import FP8
@@ -75,7 +75,6 @@ def matvec(
         GATED=gated,
         BLOCK_N=block_n,
         BLOCK_K=block_k,
-        PREFETCH_ROWS=rows_to_prefetch(matrix.weight, gated),
         num_warps=max(block_k // MATVEC_COLUMNS_PER_WARP, 1),
         **matrix.constants(),
     )

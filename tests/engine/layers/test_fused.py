@@ -120,16 +120,6 @@ def test_the_wide_product_rounds_as_one_that_is_stored(random, num_tokens, hidde
     assert torch.equal(fused.wide_gated_matmul(x, weight), fused.silu_multiply(stored))
 
 
-@pytest.mark.parametrize("gated", [False, True])
-@pytest.mark.parametrize(
-    ("shape", "num_bytes"), [((6144, 1024), 12 << 20), ((24576, 4096), 16 << 20), ((256, 4), 0)]
-)
-def test_what_a_lone_token_prefetches(monkeypatch, shape, num_bytes, gated):
-    monkeypatch.setattr(runtime, "hardware", lambda device: H100)
-    rows = fused.rows_to_prefetch(torch.empty(shape, dtype=torch.bfloat16, device="meta"), gated)
-    assert fused.NUM_PREFETCHERS.value * (1 + gated) * rows * shape[1] * 2 == num_bytes
-
-
 @pytest.mark.parametrize("may_split", [False, True])
 @pytest.mark.parametrize("columns", [64, 576, 896, 1536, 3072, 11008, 18944])
 def test_tiles_fit_and_change_only_at_powers_of_two(columns, may_split):

@@ -51,20 +51,19 @@ def one_token_kernel(
     window: tl.tensor,
     scaling: Scaling,
     L: tl.constexpr,
-    FIRST_KEYS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """The grid is (KV heads, parts)."""
     release_successor(PDL)
     kv_head, part = tl.program_id(0), tl.program_id(1)
-    start, end, num_parts = _cached_keys(seq_len_ptr, window, FIRST_KEYS)
+    start, end, num_parts = _cached_keys(seq_len_ptr, window, L)
     if part < num_parts:
         source = Keys(qkv.k, qkv.v, table, 0, 0 * part, kv_head, None)
         if part == 0:
             result = _attend_to_new(qkv.q, (k, v), (q_turn, k_turn), source, end, scaling, L, PDL)
         else:
             span = start, end
-            result = _attend_to_cached(qkv.q, q_turn, source, span, scaling, L, FIRST_KEYS, PDL)
+            result = _attend_to_cached(qkv.q, q_turn, source, span, scaling, L, PDL)
         rows = tl.arange(0, L.rows)
         index = part * L.num_heads + kv_head * L.group_size + rows
         store_partial(partials, index, rows < L.group_size, result, L)
@@ -77,14 +76,13 @@ def one_token_reduce_kernel(
     seq_len_ptr: tl.tensor,
     window: tl.tensor,
     L: tl.constexpr,
-    FIRST_KEYS: tl.constexpr,
     MAX_PARTS: tl.constexpr,
     DIMS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """A program for each head, and each `DIMS` of its values."""
     release_successor(PDL)
-    _, _, num_parts = _cached_keys(seq_len_ptr, window, FIRST_KEYS)
+    _, _, num_parts = _cached_keys(seq_len_ptr, window, L)
     head, dims = tl.program_id(0), tl.program_id(1) * DIMS + tl.arange(0, DIMS)
     parts = tl.arange(0, triton.next_power_of_2(MAX_PARTS))
     index, present = parts * L.num_heads + head, parts < tl.minimum(num_parts, MAX_PARTS)
@@ -97,11 +95,11 @@ def one_token_reduce_kernel(
 
 
 @triton.jit
-def _cached_keys(seq_len_ptr: tl.tensor, window: tl.tensor, FIRST_KEYS: tl.constexpr) -> tl.tuple:
+def _cached_keys(seq_len_ptr: tl.tensor, window: tl.tensor, L: tl.constexpr) -> tl.tuple:
     """The first that the token sees, their end, and the parts that there is work for."""
     seq_len = tl.load(seq_len_ptr)
     start, end = 0 * seq_len if window is None else tl.maximum(seq_len - window, 0), seq_len - 1
-    return start, end, tl.cdiv(tl.maximum(end - start, 0), FIRST_KEYS) + 1
+    return start, end, tl.cdiv(tl.maximum(end - start, 0), L.keys) + 1
 
 
 @triton.jit
@@ -140,12 +138,11 @@ def _attend_to_cached(
     span: tl.tuple,
     scaling: Scaling,
     L: tl.constexpr,
-    FIRST_KEYS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> tl.tuple:
     start, end = span
     part, num_parts = tl.program_id(1) - 1, tl.num_programs(1) - 1
-    keys = start + part * FIRST_KEYS + tl.arange(0, FIRST_KEYS)
+    keys = start + part * L.keys + tl.arange(0, L.keys)
     valid = keys < end
     blocks, offsets = find_keys(source, keys, valid, L.block_size)
     k_heads = locate(source.k, blocks, offsets, source.head)
@@ -165,7 +162,7 @@ def _attend_to_cached(
     acc = tl.dot(weights.to(v.dtype), v, input_precision="ieee")
     state = State(acc, largest, tl.sum(weights, 1))
 
-    start += num_parts * FIRST_KEYS
+    start += num_parts * L.keys
     if start < end:
         share = tl.cdiv(end - start, num_parts)
         scale = tl.full([L.rows], scaling.scores, tl.float32)

@@ -10,12 +10,6 @@ import triton.language as tl
 from pagedkv.engine.layers.kernels.rowwise import silu
 from pagedkv.gpu.pdl import release_successor, wait_for_predecessor
 
-NUM_PREFETCHERS = tl.constexpr(128)
-_PREFETCH = tl.constexpr(
-    "{ .reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0;"
-    "@p cp.async.bulk.prefetch.L2.global [$1], $2; }"
-)
-
 
 @triton.jit
 def weight_rows(
@@ -32,24 +26,6 @@ def weight_rows(
     else:
         rows = tl.minimum(block * BLOCK_N + lanes, N - 1)
     return rows.to(tl.int64)
-
-
-@triton.jit
-def prefetch_rows(
-    weight_ptr: tl.tensor, N: tl.constexpr, K: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr
-) -> None:
-    """Each of the first programs has L2 fetch `ROWS` rows, or as many gates and as many values.
-
-    They start while attention leaves the memory idle, but most programs find no room until later.
-    """
-    ROW_BYTES: tl.constexpr = K * weight_ptr.dtype.element_ty.primitive_bitwidth // 8
-    if ROWS > 0:
-        first = tl.program_id(0) * ROWS
-        if first < min(N, NUM_PREFETCHERS * ROWS):
-            size = tl.minimum(ROWS, N - first) * ROW_BYTES
-            for half in tl.static_range(2 if GATED else 1):
-                start = weight_ptr + (half * N + first).to(tl.int64) * K
-                tl.inline_asm_elementwise(_PREFETCH, "=&r,l,r", [start, size], tl.int32, False, 1)
 
 
 @triton.jit
@@ -81,12 +57,10 @@ def matvec_kernel(
     GATED: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
-    PREFETCH_ROWS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """One token. If there is a norm, every program adds the residual and normalises for itself."""
     release_successor(PDL)
-    prefetch_rows(weight_ptr, N, K, GATED, PREFETCH_ROWS)
     block = tl.program_id(0)
     rows = weight_rows(block, N, BLOCK_N, GATED, 1)
     columns = tl.arange(0, BLOCK_K)[None, :]
