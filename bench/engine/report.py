@@ -105,12 +105,12 @@ def resources(record: Json) -> str:
         rows.append(
             [
                 f"{run['engine']}, {run['model']}",
-                f"{run['first_token_s']:.1f} s",
+                f"{run['first_token_s']:.1f} s" if "first_token_s" in run else "",
                 f"{run['peak_gib']:.1f} GiB" if "peak_gib" in run else "",
                 f"{run['kv_cache_tokens']:,}" if "kv_cache_tokens" in run else "",
             ]
         )
-    return _table(rows)
+    return _table([row for row in rows if any(row[1:])])
 
 
 BLOCKS: dict[str, Callable[[Json], str]] = {
