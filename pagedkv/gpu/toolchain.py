@@ -7,16 +7,13 @@ import threading
 import traceback
 from pathlib import Path
 
-import torch
 
-
-def start_ahead(device: torch.device) -> None:
-    """That hash and the CUDA context take most of a second, but hardly need the interpreter."""
+def hash_ahead() -> None:
+    """The hash takes half a second, but hardly needs the interpreter, so it can run beside us."""
     from triton.runtime import cache
 
-    threading.Thread(target=torch.cuda.synchronize, args=[device], name="pagedkv-context").start()
     if hasattr(cache, "triton_key"):  # private, and it remembers its result
-        threading.Thread(target=cache.triton_key, name="pagedkv-hash").start()
+        threading.Thread(target=cache.triton_key, name="pagedkv-triton-hash").start()
 
 
 def explain(error: Exception) -> str | None:

@@ -1,6 +1,7 @@
 """A host that cannot build Triton's C extension is told what it lacks."""
 
 import sysconfig
+import threading
 
 import pytest
 import torch
@@ -54,3 +55,13 @@ def test_other_errors_are_not_blamed_on_the_host(monkeypatch):
     assert toolchain.what_is_missing()
     with pytest.raises(ZeroDivisionError):
         launch(lambda: 1 / 0)
+
+
+def test_tritons_hash_is_ready_before_a_launch_asks_for_it():
+    cache = pytest.importorskip("triton.runtime.cache")
+    cache.triton_key.cache_clear()
+    before = set(threading.enumerate())
+    toolchain.hash_ahead()
+    for thread in set(threading.enumerate()) - before:
+        thread.join()
+    assert cache.triton_key.cache_info().currsize == 1

@@ -120,7 +120,7 @@ def load_model(
     else:
         device = resolve_device(device)
         if runtime.has_triton(device):
-            toolchain.start_ahead(device)
+            toolchain.hash_ahead()
         checkpoint = Checkpoint(os.fspath(model), revision)
         dummy_seed = seed if load_format == "dummy" else None
         source = _Source(
