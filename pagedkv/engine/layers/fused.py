@@ -10,11 +10,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from pagedkv.engine.layers import reference, tiles
 from pagedkv.engine.layers.kernels.rope import rope_and_write_kv_kernel
 from pagedkv.engine.layers.kernels.rowwise import add_rms_norm_kernel, silu_multiply_kernel
-from pagedkv.engine.layers.kernels.skinny import (
-    gated_matmul_kernel,
-    matmul_kernel,
-    matvec_kernel,
-)
+from pagedkv.engine.layers.kernels.skinny import gated_matmul_kernel, matmul_kernel, matvec_kernel
 from pagedkv.engine.layers.kernels.wide import wide_gated_matmul_kernel
 from pagedkv.engine.layers.values import Dense, Norm, Rope, Scale
 from pagedkv.gpu import runtime
