@@ -97,6 +97,11 @@ class Workspace(NamedTuple):
     cascades: Cascades | None = None  # if given, `items` leave out the keys that these cover
 
     @property
+    def splits_rows(self) -> bool:
+        """If not, each worker has one whole row, and nothing is left to merge."""
+        return len(self.partial_out) > 1
+
+    @property
     def buffers(self) -> list[Tensor]:
         return [*self[:4], *(self.cascades or ())]
 

@@ -17,6 +17,26 @@ def test_one_plan_serves_changing_batches(device, backend, half, window):
         assert_close(result, batch.expected(window=window))
 
 
+@pytest.mark.parametrize("window", [None, 50])
+@pytest.mark.parametrize("dims", [(32, 32), (128, 128)])
+def test_a_plan_for_short_rows_merges_nothing_and_still_serves_long_ones(
+    device, half, window, dims, monkeypatch
+):
+    split_kv = pytest.importorskip("pagedkv.attention.launch.split_kv")
+    monkeypatch.delattr(split_kv, "_reduce")
+    monkeypatch.setattr(split_kv, "_compile_both_kernels", None)
+    shape = {"dtype": half, "heads": (4, 2), "dims": dims}
+    sizes = {"max_batch_size": 3, "max_seq_len": 64}
+    plan = make_plan(make_batch(device, [1], **shape), window=window, **sizes)
+    for seq_lens in ([400, 3, 0], [5], [64, 17], [33, 60], [1, 2]):
+        batch = make_batch(device, seq_lens, **shape)
+        plan.update(batch.block_tables, batch.seq_lens)
+        assert plan._scheduled_lengths() == dict(enumerate(seq_lens))
+        options = {"backend": "triton", "return_lse": True, "window": window}
+        result = paged_decode(*batch.decode, plan=plan, **options)
+        assert_close(result, batch.expected(window=window))
+
+
 @pytest.mark.parametrize("has_schedules", [True, False])
 def test_validation_finds_a_stale_plan(device, has_schedules):
     batch = make_batch(device, [400, 3, 0, 9])

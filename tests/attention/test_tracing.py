@@ -12,8 +12,8 @@ from pagedkv.cache import KVCache
 from tests.attention.reference import make_batch, make_plan
 
 
-def step_of(batch, backend):
-    plan = make_plan(batch)
+def step_of(batch, backend, **sizes):
+    plan = make_plan(batch, **sizes)
     options = {"backend": backend, "return_lse": True}
 
     def step(q, k_cache, v_cache, tables, seq_lens, query_starts):
@@ -39,11 +39,12 @@ def new_batch(device):
     return batch
 
 
-def test_a_full_graph_gives_the_eager_results(device, backend):
+@pytest.mark.parametrize("sizes", [{}, {"max_seq_len": 40}], ids=["split", "whole rows"])
+def test_a_full_graph_gives_the_eager_results(device, backend, sizes):
     eager, traced = new_batch(device), new_batch(device)
     compiler = "inductor" if device.type == "cuda" else "aot_eager"  # which needs no C++ compiler
     torch.compiler.reset()
-    step = torch.compile(step_of(traced, backend), fullgraph=True, backend=compiler)
+    step = torch.compile(step_of(traced, backend, **sizes), fullgraph=True, backend=compiler)
     torch.testing.assert_close(step(*traced.prefill), step_of(eager, backend)(*eager.prefill))
     assert torch.equal(traced.k_cache, eager.k_cache)
 

@@ -53,7 +53,11 @@ class Planner:
             run(workspace.buffers, *rows, *settings, *self._cascade_costs)
             return workspace
         items, merges, partial_out, partial_lse, _ = workspace
-        (_schedule_op if traced else _schedule)(items, merges, seq_lens, *settings)
+        if workspace.splits_rows:
+            (_schedule_op if traced else _schedule)(items, merges, seq_lens, *settings)
+        else:  # a worker for each row
+            items, merges = items[: len(seq_lens)], merges[: len(seq_lens)]
+            (_keep_whole_op if traced else _keep_whole)(items, merges, seq_lens, self._window)
         return Workspace(items, merges, partial_out, partial_lse)
 
 
@@ -77,6 +81,12 @@ def _schedule(
     schedule.balance(items, merges, seq_lens, None, window, row_cost, min_keys)
 
 
+def _keep_whole(items: Tensor, merges: Tensor, seq_lens: Tensor, window: int | None) -> None:
+    from pagedkv.attention.launch import schedule
+
+    schedule.split_evenly(items, merges, seq_lens, window, min_keys=1)
+
+
 def _schedule_cascades(
     workspace: list[Tensor], block_tables: Tensor, seq_lens: Tensor, block_size: int,
     window: int | None, row_cost: int, min_keys: int, pass_cost: float, min_gain: int,
@@ -91,6 +101,9 @@ def _schedule_cascades(
 
 _schedule_cascades_op = torch.library.custom_op(
     "pagedkv::_schedule_cascades", _schedule_cascades, mutates_args=("workspace",)
+)
+_keep_whole_op = torch.library.custom_op(
+    "pagedkv::_keep_whole", _keep_whole, mutates_args=("items", "merges")
 )
 _schedule_op = torch.library.custom_op(
     "pagedkv::_schedule", _schedule, mutates_args=("items", "merges")

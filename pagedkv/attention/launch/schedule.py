@@ -59,17 +59,30 @@ def balance_call(call: Call, division: Division, max_queries: int | None = None)
     return workspace
 
 
-def split_evenly(call: Call, division: Division, max_parts: int, min_keys: int) -> Workspace:
-    workers = call.batch_size * max_parts
-    workspace = _allocate(
-        division, workers, workers, workers if max_parts > 1 else 1, call.q.device
-    )
+def split_evenly(
+    items: Tensor, merges: Tensor, seq_lens: Tensor, window: int | None, min_keys: int
+) -> None:
+    """Write the schedule that gives each row as many of the workers."""
+    device, (workers, _), (batch_size,) = seq_lens.device, merges.shape, seq_lens.shape
     runtime.launch(
-        split_evenly_kernel, (triton.cdiv(workers, SCHEDULE_CHUNK),), call.q.device,
-        workspace.items, workspace.merges, call.seq_lens, call.batch_size, call.window, max_parts,
-        min_keys, CHUNK=SCHEDULE_CHUNK, PDL=division.card.has_pdl,
+        split_evenly_kernel, (triton.cdiv(workers, SCHEDULE_CHUNK),), device,
+        items, merges, seq_lens, batch_size, window, workers // max(batch_size, 1), min_keys,
+        CHUNK=SCHEDULE_CHUNK, PDL=runtime.hardware(device).has_pdl,
     )  # fmt: skip
+
+
+def split_call(call: Call, division: Division, max_parts: int, min_keys: int) -> Workspace:
+    assert call.seq_lens is not None
+    workspace = even_workspace(division, call.batch_size, max_parts, call.q.device)
+    split_evenly(workspace.items, workspace.merges, call.seq_lens, call.window, min_keys)
     return workspace
+
+
+def even_workspace(
+    division: Division, batch_size: int, max_parts: int, device: torch.device
+) -> Workspace:
+    workers = batch_size * max_parts
+    return _allocate(division, workers, workers, workers if max_parts > 1 else 1, device)
 
 
 def balanced_workspace(

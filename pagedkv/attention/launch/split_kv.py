@@ -28,7 +28,8 @@ _compiled: set[tuple[object, ...]] = set()
 def decode(call: Call, splitting: Splitting, *, hopper: bool) -> None:
     shape, workspace = arguments.head_shape(call), splitting.planned
     kernel: Kernel = "mla" if hopper and hopper_mla.supports(call) else "portable"
-    may_choose = not splitting.batch_invariant and not (workspace and workspace.cascades)
+    is_settled = workspace is not None and (workspace.cascades or not workspace.splits_rows)
+    may_choose = not splitting.batch_invariant and not is_settled
     if hopper and may_choose and rules.may_prefer_hopper(shape) and hopper_split.supports(call):
         _compile_both_kernels(call, splitting)
         size = power_of_two(call.batch_size), splitting.max_seq_len or call.capacity
@@ -76,6 +77,10 @@ def prepare_plan(
     """
     card = runtime.hardware(device)
     cascades = prefixes.allocate(card, shape, max_searched, device) if max_searched else None
+    # For all of a plan's batches or for none, so that no later size needs another kernel.
+    keeps_rows_whole = not cascades and rules.keeps_rows_whole(
+        card, shape, max_batch_size, max_seq_len
+    )
 
     def division_for(batch_size: int) -> tuple[Division, bool]:
         """A call that another kernel takes after all is only less well balanced."""
@@ -94,9 +99,12 @@ def prepare_plan(
     schedules = []
     for (division, cascaded), alike in itertools.groupby(sizes, division_for):
         largest = max(alike)
-        workspace = schedule.balanced_workspace(
-            division, largest, device, cascades if cascaded else None
-        )
+        if keeps_rows_whole:
+            workspace = schedule.even_workspace(division, largest, 1, device)
+        else:
+            workspace = schedule.balanced_workspace(
+                division, largest, device, cascades if cascaded else None
+            )
         # Calls that are replayed before the first update then find no work, rather than garbage.
         workspace.items.fill_(-1)
         workspace.merges.fill_(-1)
@@ -124,16 +132,18 @@ def _decode(call: Call, splitting: Splitting, kernel: Kernel) -> None:
         tiles = tuned.decode_tiles(card, shape, *size)
         if workspace and workspace.cascades and num_splits is None:
             tiles = split_tiles(tiles, call.batch_size)
+        if workspace and not workspace.splits_rows:
+            tiles = tiles._replace(pack=1)
     division = divide(card, shape, tiles, kernel)
     if batch_invariant and num_splits is None:
         most = min(INVARIANT_MAX_SPLITS, division.workers, call.capacity // INVARIANT_MIN_KEYS)
-        workspace = schedule.split_evenly(call, division, max(most, 1), INVARIANT_MIN_KEYS)
+        workspace = schedule.split_call(call, division, max(most, 1), INVARIANT_MIN_KEYS)
     elif num_splits := num_splits or tiles.num_splits:
-        workspace = schedule.split_evenly(call, division, num_splits, 1)
+        workspace = schedule.split_call(call, division, num_splits, 1)
     elif workspace is None:
         division, workspace = _share_out(call, division)
     _attend(call, division, workspace)
-    if num_splits != 1 or workspace.cascades:
+    if num_splits != 1 and (workspace.splits_rows or workspace is not splitting.planned):
         _reduce(call, division, workspace)
 
 

@@ -10,6 +10,7 @@ SHORT_QUERIES = 8  # prefill rows with at most this many queries are split over 
 SHARE_BESIDE_PREFILL = 0.75  # of the SMs, for those rows, while longer ones run on the others
 MANY_ROWS = 32
 SMALL_BATCH_BYTES = 128 << 20
+MAX_UNSPLIT_BYTES = 128 << 10  # of one KV head of a row
 
 
 class HeadShape(NamedTuple):
@@ -127,6 +128,12 @@ def prefers_hopper(shape: HeadShape, batch_size: int, max_seq_len: int) -> bool:
     most_bytes = batch_size * max_seq_len * shape.num_kv_heads * shape.bytes_per_key
     is_small = batch_size > 1 and most_bytes <= SMALL_BATCH_BYTES
     return may_prefer_hopper(shape) and (batch_size > MANY_ROWS or is_small)
+
+
+def keeps_rows_whole(card: Hardware, shape: HeadShape, batch_size: int, max_seq_len: int) -> bool:
+    """Whether each KV head of each row can have an SM, and is done before a reduce would be."""
+    fits = batch_size * shape.num_kv_heads <= card.num_sms
+    return fits and max_seq_len * shape.bytes_per_key <= MAX_UNSPLIT_BYTES
 
 
 def _pack(shape: HeadShape, queries: int, batch_size: int) -> int:
