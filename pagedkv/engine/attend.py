@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn import functional
 
-from pagedkv.attention import DecodePlan, making, paged_decode, paged_prefill, write_kv
+from pagedkv.attention import DecodePlan, checks, making, paged_decode, paged_prefill, write_kv
 from pagedkv.attention.sampled import exact_lengths, sample_long_rows
 from pagedkv.engine.blocks import Blocks
 from pagedkv.engine.checks import is_integer
@@ -43,7 +43,8 @@ class PagedAttend:
         self._sampler = sampler
         # Prefill takes decoding entries too, but it neither shares their prefixes nor samples.
         self._decodes_apart = shape.shares_prefixes or policy.sampled is not None
-        self._is_one_token = shape.is_decode and shape.num_tokens == 1 and not self._decodes_apart
+        is_short = shape.is_decode or shape.max_query_len > 0
+        self._is_one_row = shape.num_entries == 1 and is_short and not self._decodes_apart
         # Each of these is worked out for the first layer that needs it.
         self._keys: dict[Source, Keys] = {}
         self._prompt_lens: dict[int | None, Tensor] = {}  # by `Source.chunk`
@@ -89,8 +90,8 @@ class PagedAttend:
         scales = self._cache_scales(layout.owner(layer))
         options |= scales
         keys = self._keys_of(source)
-        if self._is_one_token and rope is not None and source.chunk is None:
-            out = self._one_token((q, k, v), caches, keys, rope, options)
+        if self._is_one_row and rope is not None and source.chunk is None:
+            out = self._one_row((q, k, v), caches, keys, rope, options)
             if out is not None:
                 return out
         decodes = self.is_decode or self._decodes_apart
@@ -119,7 +120,7 @@ class PagedAttend:
             raise InvalidArgumentError(f"layer {layer!r} has no StateSpec in model.layer_specs")
         return self._states.layers[layer], self._state_indices, self._batches[0].query_starts
 
-    def _one_token(
+    def _one_row(
         self,
         qkv: tuple[Tensor, Any, Any],
         caches: tuple[Tensor, Tensor],
@@ -127,19 +128,23 @@ class PagedAttend:
         rope: Rope,
         options: dict[str, Any],
     ) -> Tensor | None:
-        """The result of the kernels for a step of one token, or `None` if they do not serve it."""
+        """The result of the kernels for one token and its drafts, or `None` if they refuse."""
         given = {name for name, value in options.items() if value is not None}
         if options["backend"] != "triton" or given - {"backend", "scale", "window"}:
             return None
-        from pagedkv.engine.layers import one_token  # needs Triton
+        from pagedkv.engine.layers import one_row  # needs Triton
 
-        if not one_token.serves(*qkv, *caches):
+        if not one_row.serves(*qkv, *caches):
             return None
         q, k, v = qkv
-        rows = making.Keys(*caches, keys.decode_tables, keys.decode_lens)
+        lens, starts = (
+            (keys.decode_lens, None) if self.is_decode else (keys.seq_lens, keys.query_starts)
+        )
+        row = making.Keys(*caches, keys.block_tables, lens)
         scoring = making.Scoring(options["scale"], options["window"], None, None, None)
-        call = making.decode_call(q, rows, scoring, out=None, return_lse=False)
-        one_token.attend(call, k, v, rope)
+        checks.paged(q, *row)
+        call = making.call(q, row, scoring, out=None, return_lse=False)
+        one_row.attend(call._replace(query_starts=starts), k, v, rope)
         return call.out
 
     def _checked_per_head(self, name: str, values: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ import torch
 from pagedkv.attention.call import Call
 from pagedkv.engine.experts import ClampedGate, Experts, Routing
 from pagedkv.engine.experts import fused as experts
-from pagedkv.engine.layers import Linear, Matrix, Norm, Rope, fused, one_token
+from pagedkv.engine.layers import Linear, Matrix, Norm, Rope, fused, one_row
 from pagedkv.engine.quantization.linear import Fp8Linear, Fp8MLP
 from pagedkv.gpu import runtime
 
@@ -29,23 +29,25 @@ def rope(cache_dtype, k_scale=None, v_scale=None):
     fused.rope_and_write_kv(q, k, v, cache, cache, slots, rope, k_scale, v_scale)
 
 
-def lone_token(heads, kv_heads, dim, norm, window):
-    q, k, v = empty(1, heads + 2 * kv_heads, dim).split([heads, kv_heads, kv_heads], dim=1)
-    cache, angles = empty(2, 128, kv_heads, dim), empty(1, dim // 2, dtype=torch.float32)
-    if one_token.serves(q, k, v, cache, cache):
+def lone_row(heads, kv_heads, dim, norm, window, tokens=1):
+    q, k, v = empty(tokens, heads + 2 * kv_heads, dim).split([heads, kv_heads, kv_heads], dim=1)
+    cache, angles = empty(2, 128, kv_heads, dim), empty(tokens, dim // 2, dtype=torch.float32)
+    if one_row.serves(q, k, v, cache, cache):
         rows = empty(1, 2, dtype=torch.int32), empty(1, dtype=torch.int32)
+        starts = None if tokens == 1 else empty(2, dtype=torch.int32)
         call = Call(
-            q, cache, cache.clone(), *rows, None, torch.empty_like(q), None, 0.1, window=window
+            q, cache, cache.clone(), *rows, starts, empty(*q.shape), None, 0.1, window=window
         )
-        one_token.attend(call, k, v, Rope(angles, angles, norm, norm))
+        one_row.attend(call, k, v, Rope(angles, angles, norm, norm))
 
 
 def everything():
     mlp(1)
     mlp(20)
     mlp(4096 + 128)
-    lone_token(32, 4, 128, Norm(empty(128), 1e-6), None)
-    lone_token(9, 3, 64, None, 100)
+    lone_row(32, 4, 128, Norm(empty(128), 1e-6), None)
+    lone_row(9, 3, 64, None, 100)
+    lone_row(32, 8, 128, Norm(empty(128), 1e-6), 100, tokens=5)
     fused.silu_multiply(empty(3, 6144))
     rope(torch.bfloat16)
     if runtime.hardware(torch.device("cpu")).capability >= 89:

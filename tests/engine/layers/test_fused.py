@@ -143,5 +143,5 @@ def test_kernels_compile(target):
     expected = {"add_rms_norm_kernel", "silu_multiply_kernel", "rope_and_write_kv_kernel"}
     if target == "sm_90":
         expected |= {"matvec_kernel", "matmul_kernel", "gated_matmul_kernel"}
-        expected |= {"wide_gated_matmul_kernel", "one_token_kernel", "one_token_reduce_kernel"}
+        expected |= {"wide_gated_matmul_kernel", "one_row_kernel", "one_row_reduce_kernel"}
     assert offline.compiled_kernels(target, "tests.engine.layers.launches:everything") == expected
