@@ -7,9 +7,12 @@ driver reads the addresses straight from a table that all launches of a call sha
 import ctypes
 import functools
 import re
+import threading
 from collections.abc import Iterator, Sequence
 from ctypes import c_int, c_uint, c_void_p
 from typing import Any
+
+import torch
 
 from pagedkv.errors import BackendError
 from pagedkv.gpu.runtime import Launch
@@ -135,6 +138,21 @@ class Launches:
                 message = ctypes.c_char_p(b"unknown error")
                 _library().cuGetErrorString(status, ctypes.byref(message))
                 raise RuntimeError(f"CUDA error {status} in a launch: {message.value!r}")
+
+
+def make_context_ahead(device: torch.device) -> None:
+    """Make the context that torch will use, on a thread that needs no interpreter and never syncs.
+
+    If that fails, so does torch, which says why.
+    """
+    if torch.version.cuda:
+        threading.Thread(target=_make_context, args=[device.index], name="pagedkv-context").start()
+
+
+def _make_context(index: int) -> None:
+    device, context = c_int(), c_void_p()
+    if not _library().cuInit(0) and not _library().cuDeviceGet(ctypes.byref(device), index):
+        _library().cuDevicePrimaryCtxRetain(ctypes.byref(context), device)
 
 
 @functools.cache

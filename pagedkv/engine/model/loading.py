@@ -27,7 +27,7 @@ from pagedkv.engine.model.tokenizer import read_tokenizer, resolve_tokenizer
 from pagedkv.engine.model.weights import random_weights, read_weights
 from pagedkv.engine.options import LOAD_FORMATS, MODEL_IMPLS, resolve_device
 from pagedkv.errors import CheckpointError, InvalidArgumentError, PagedKVError
-from pagedkv.gpu import runtime, toolchain
+from pagedkv.gpu import cuda_driver, runtime, toolchain
 
 if TYPE_CHECKING:
     from pagedkv.engine.model.shard import Shard
@@ -121,6 +121,7 @@ def load_model(
         device = resolve_device(device)
         if runtime.has_triton(device):
             toolchain.hash_ahead()
+            cuda_driver.make_context_ahead(device)
         checkpoint = Checkpoint(os.fspath(model), revision)
         dummy_seed = seed if load_format == "dummy" else None
         source = _Source(
