@@ -170,7 +170,7 @@ SUITES = {
     "decode": Suite(DECODE, DECODERS, "memory"),
     "beside": Suite(BESIDE, DECODERS, "memory"),
     "drawn/tuning": Suite(drawn.decodes(seed=0), PAGED_DECODERS, "memory"),
-    "drawn/held-out": Suite(drawn.decodes(seed=5), PAGED_DECODERS, "memory"),
+    "drawn/held-out": Suite(drawn.decodes(seed=7), PAGED_DECODERS, "memory"),
     "mla": Suite(MLA, MLA_DECODERS, "memory"),
     "prefill/128": Suite(
         [replace(case, block_size=128) for case in PREFILL],
