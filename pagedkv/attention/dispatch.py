@@ -9,10 +9,9 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.library import infer_schema
 
-from pagedkv.attention import backends, checks
+from pagedkv.attention import backends, checks, traced_views
 from pagedkv.attention.call import Call, Sampling, Scale, Splitting, Workspace, Write
 from pagedkv.attention.validation import validate_call, validate_slots
 
@@ -50,7 +49,7 @@ def write_kv(write: Write, backend: str | None, *, validate: bool) -> None:
     backend = backends.canonical_name(backend, k.device)
     if is_traced(k):
         scales = [_as_tensor(k_scale, k), _as_tensor(v_scale, k)]
-        torch.ops.pagedkv._write_views(k, v, k_cache, v_cache, slots, scales, backend, validate)
+        torch.ops.pagedkv._write_to_bases(k, v, k_cache, v_cache, slots, scales, backend, validate)
     else:
         _run_write(write, backend, validate)
 
@@ -138,19 +137,25 @@ _ATTEND_WRITES = ("out", "lse", "workspace")
 _attend_op = torch.library.custom_op("pagedkv::_attend", _attend, mutates_args=_ATTEND_WRITES)
 
 
-@torch.library.custom_op("pagedkv::_write_kv", mutates_args=("k_cache", "v_cache"))
+@torch.library.custom_op("pagedkv::_write_kv", mutates_args=("k_base", "v_base"))
 def _write_op(
-    k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor,
-    scales: list[Tensor | None], backend: str, validate: bool,
+    k: Tensor, v: Tensor, k_base: Tensor, v_base: Tensor, k_place: list[int], v_place: list[int],
+    dtype: torch.dtype, slots: Tensor, scales: list[Tensor | None], backend: str, validate: bool,
 ) -> None:  # fmt: skip
-    _run_write(Write(k, v, k_cache, v_cache, slots, scales[0], scales[1]), backend, validate)
+    caches = (
+        traced_views.rebuild(k_base, k_place, dtype),
+        traced_views.rebuild(v_base, v_place, dtype),
+    )
+    _run_write(Write(k, v, *caches, slots, scales[0], scales[1]), backend, validate)
 
 
-@torch.library.custom_op("pagedkv::_write_one", mutates_args=("cache",))
+@torch.library.custom_op("pagedkv::_write_one", mutates_args=("base",))
 def _write_one_op(
-    new: Tensor, cache: Tensor, slots: Tensor, scale: Tensor | None, backend: str, validate: bool
-) -> None:
+    new: Tensor, base: Tensor, place: list[int], dtype: torch.dtype, slots: Tensor,
+    scale: Tensor | None, backend: str, validate: bool,
+) -> None:  # fmt: skip
     """Back ends store V only if its cache is not K's."""
+    cache = traced_views.rebuild(base, place, dtype)
     _run_write(Write(new, new, cache, cache, slots, scale, scale), backend, validate)
 
 
@@ -158,54 +163,38 @@ _merge_op = torch.library.custom_op("pagedkv::_merge_states", _run_merge, mutate
 _merge_op.register_fake(_empty_states)
 
 
-# Inductor reads a storage offset that it has to compute as 0, and an op then writes to the wrong
-# place. It computes one to rebuild a view that was made in the graph, and to copy the second of two
-# written inputs that share a storage. The two ops below avoid both. Being composite, they run while
-# the graph is built, where a view can be told from an input, and are not in the result.
-
-
-def _has_computed_offset(tensor: Tensor) -> bool:
-    """Whether this is a view that was made in the graph, at a sum or product of sizes."""
-    if not isinstance(tensor, FunctionalTensor):
-        return False
-    base = tensor._inference_mode_base if torch.is_inference_mode_enabled() else tensor._base
-    offset = tensor.storage_offset()
-    return base is not None and isinstance(offset, torch.SymInt) and not offset.node.expr.is_Atom
+# The two ops below keep views from the ones above, which write. Being composite, they run while the
+# graph is built, where a view can be told from an input, and are not in the result.
+# torch caches that result on disk by the call alone, so a change in what one does needs a new name.
 
 
 def _attend_to_view(qkv: Any, rows: Any, scales: Any, out: Tensor, *rest: Any) -> None:
     """An output is small enough to copy."""
-    target = out.clone() if _has_computed_offset(out) else out
+    target = out.clone() if traced_views.may_be_misplaced(out) else out
     _attend_op(qkv, rows, scales, target, *rest)
     if target is not out:
         out.copy_(target)
 
 
-def _pin_offset(cache: Tensor) -> None:
-    """A cache is too large to copy, so its offset is compiled in."""
-    if _has_computed_offset(cache):
-        offset = cast(Any, cache.storage_offset()).node
-        # One by one, since a guard on a product would leave it symbolic.
-        for symbol in sorted(offset.expr.free_symbols, key=str):
-            offset.shape_env.evaluate_expr(symbol)
-
-
-def _write_views(
+def _write_to_bases(
     k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor,
     scales: list[Tensor | None], backend: str, validate: bool,
 ) -> None:  # fmt: skip
-    """Caches at different offsets may be parts of one tensor, so each gets an op of its own."""
-    _pin_offset(k_cache)
-    _pin_offset(v_cache)
+    """Inputs at different offsets may share a storage, and Inductor would copy the second one."""
+    (k_base, k_place), (v_base, v_place) = (
+        traced_views.describe(k_cache),
+        traced_views.describe(v_cache),
+    )
     gap = v_cache.storage_offset() - k_cache.storage_offset()
     # An offset of 0 is compiled in with no guard. This one tells the layers that follow from the
     # first, where K and V are interleaved in one tensor for all of them.
     bool(abs(cast(int, gap)) < k_cache.stride(0))
-    if gap == 0:
-        _write_op(k, v, k_cache, v_cache, slots, scales, backend, validate)
+    dtype, how = k_cache.dtype, (backend, validate)
+    if k_base is v_base or gap == 0:
+        _write_op(k, v, k_base, v_base, k_place, v_place, dtype, slots, scales, *how)
     else:
-        _write_one_op(k, k_cache, slots, scales[0], backend, validate)
-        _write_one_op(v, v_cache, slots, scales[1], backend, validate)
+        _write_one_op(k, k_base, k_place, dtype, slots, scales[0], *how)
+        _write_one_op(v, v_base, v_place, dtype, slots, scales[1], *how)
 
 
 def _define_composite(function: Callable[..., None], schema: str) -> None:
@@ -215,4 +204,6 @@ def _define_composite(function: Callable[..., None], schema: str) -> None:
 
 
 _define_composite(_attend_to_view, infer_schema(_attend, mutates_args=_ATTEND_WRITES))
-_define_composite(_write_views, infer_schema(_write_views, mutates_args=("k_cache", "v_cache")))
+_define_composite(
+    _write_to_bases, infer_schema(_write_to_bases, mutates_args=("k_cache", "v_cache"))
+)

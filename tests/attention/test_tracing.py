@@ -85,6 +85,11 @@ def test_the_custom_ops_pass_opcheck(device):
         torch.library.opcheck(target, args, kwargs)
 
 
+NEEDS_NEW_TORCH = pytest.mark.xfail(
+    torch.__version__ < "2.14",
+    reason="torch 2.11 cannot trace writes to these two inputs of one storage, and says so",
+    raises=RuntimeError,
+)
 LAYOUTS = {
     "halves": ((2, 4, 16, 3, 8), lambda kv: (kv[0], kv[1])),
     "interleaved": ((4, 2, 16, 3, 8), lambda kv: (kv[:, 0], kv[:, 1])),
@@ -109,9 +114,9 @@ def two_rows(device):
     return tables, torch.tensor([3, 5], dtype=torch.int32, device=device)
 
 
-def with_inductor(function):
+def with_inductor(function, dynamic=True):
     torch.compiler.reset()
-    return torch.compile(function, fullgraph=True, dynamic=True, backend="inductor")
+    return torch.compile(function, fullgraph=True, dynamic=dynamic, backend="inductor")
 
 
 @pytest.mark.slow
@@ -158,7 +163,8 @@ def test_inductor_neither_copies_a_layer_nor_compiles_for_each(device, one_tenso
 
 
 @pytest.mark.slow
-def test_inductor_fills_a_view_of_an_output_for_any_batch_size(device):
+@pytest.mark.parametrize("part", [0, 1])
+def test_inductor_fills_a_view_of_an_output_for_any_batch_size(device, part):
     def step(q, k_cache, v_cache, seq_lens, outs):
         paged_decode(q, k_cache, v_cache, None, seq_lens, out=outs[1])
 
@@ -166,10 +172,25 @@ def test_inductor_fills_a_view_of_an_output_for_any_batch_size(device):
     for size in range(2, 14):
         q, seq_lens = torch.randn(size, 3, 8, device=device), torch.full((size,), 5, device=device)
         caches = [torch.randn(size, 16, 3, 8, device=device) for _ in "kv"]
-        eager, traced = (torch.ones(2, *q.shape, device=device) for _ in range(2))
-        step(q, *caches, seq_lens, eager)
-        compiled(q, *caches, seq_lens, traced)
+        eager, traced = (torch.ones(2, 2, *q.shape, device=device) for _ in range(2))
+        step(q, *caches, seq_lens, eager[part])
+        compiled(q, *caches, seq_lens, traced[part])
         torch.testing.assert_close(traced, eager)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_inductor_writes_to_a_cache_that_is_kept_as_bytes(device, dynamic):
+    def write(k, kv):
+        write_kv(k, k * 2, *kv.view(torch.float16), torch.arange(5, device=device))
+
+    k = torch.randn(5, 3, 8, device=device).half()
+    eager, traced = (torch.zeros(3, 2, 4, 16, 3, 16, device=device).byte() for _ in range(2))
+    compiled = with_inductor(write, dynamic=dynamic)
+    for layer in (1, 2, 0):
+        write(k, eager[layer])
+        compiled(k, traced[layer])
+        assert torch.equal(traced, eager)
 
 
 @pytest.mark.slow
@@ -178,7 +199,9 @@ def test_inductor_fills_a_view_of_an_output_for_any_batch_size(device):
     [
         ((2, 4, 3, 16, 8), torch.unbind, lambda cache: cache.transpose(1, 2)),
         ((4, 2, 16, 3, 8), lambda kv: kv.unbind(1), lambda cache: cache),
-        ((4, 16, 3, 16), lambda kv: kv.chunk(2, -1), lambda cache: cache),
+        pytest.param(
+            (4, 16, 3, 16), lambda kv: kv.chunk(2, -1), lambda x: x, marks=NEEDS_NEW_TORCH
+        ),
     ],
     ids=["head-major", "interleaved", "side by side"],
 )
