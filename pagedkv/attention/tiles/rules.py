@@ -8,7 +8,7 @@ from pagedkv.gpu.runtime import Hardware
 
 SHORT_QUERIES = 8  # prefill rows with at most this many queries are split over keys
 SHARE_BESIDE_PREFILL = 0.75  # of the SMs, for those rows, while longer ones run on the others
-MANY_ROWS = 32
+MANY_ROWS = 8
 SMALL_BATCH_BYTES = 128 << 20
 MAX_UNSPLIT_BYTES = 128 << 10  # of one KV head of a row
 

@@ -7,7 +7,7 @@ import triton
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from pagedkv.engine.layers import reference, tiles
+from pagedkv.engine.layers import few, reference, tiles
 from pagedkv.engine.layers.kernels.rope import rope_and_write_kv_kernel
 from pagedkv.engine.layers.kernels.rowwise import add_rms_norm_kernel, silu_multiply_kernel
 from pagedkv.engine.layers.kernels.skinny import gated_matmul_kernel, matmul_kernel, matvec_kernel
@@ -24,12 +24,15 @@ MATVEC_MAX_COLUMNS = 4096
 def linear(x: Tensor, projection: Dense) -> Tensor:
     if not _is_skinny(x, projection):
         return reference.linear(x, projection)
+    if few.serves(x, projection.weight):
+        return few.matmul(x, projection)[0]
     return matvec(x, projection) if len(x) == 1 else matmul(x, projection)[0]
 
 
 def linear_parts(x: Tensor, projection: Dense) -> Tensor:
     if len(x) > 1 and _is_skinny(x, projection):
-        return matmul(x, projection, may_split=True)
+        product = few.matmul if few.serves(x, projection.weight) else matmul
+        return product(x, projection, may_split=True)
     return linear(x, projection)[None]
 
 
@@ -42,6 +45,8 @@ def norm_linear(
         prologue = (residual.contiguous(), total, *norm)
         return matvec(update[0], projection, gated=gated, prologue=prologue), total
     normed, total = add_rms_norm(update, residual, norm)
+    if skinny and gated and few.serves(normed, projection.weight):
+        return few.matmul(normed, projection, gated=True)[0], total
     if skinny and gated:
         return gated_matmul(normed, projection), total
     if gated and is_wide(normed, projection):
@@ -123,6 +128,7 @@ def gated_matmul(x: Tensor, projection: Dense, *, rounds: bool = False) -> Tenso
         *out.shape,
         num_columns,
         ROUNDS=rounds,
+        LINES=tiles.GATED_LINES,
         **tile.constants(),
     )
     return out

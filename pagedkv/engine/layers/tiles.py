@@ -17,6 +17,9 @@ MAX_MULTIPLICATIONS = 5e9  # above this and MAX_TOKENS_FOR_ANY_WEIGHT, arithmeti
 MAX_PARTS = 4
 MAX_STAGES = 8
 MIN_BLOCK_K = 64
+MIN_STAGES = 5
+MIN_STAGES_OF_THREE = 3  # for three programs on an SM, which gain more from longer reads
+GATED_LINES = 2
 
 
 class Tile(NamedTuple):
@@ -80,8 +83,9 @@ def choose_tile(num_tokens: int, weight: Tensor, card: Hardware, *, may_split: b
     max_parts = math.gcd(MAX_PARTS, num_columns // MIN_BLOCK_K) if may_split else 1
     tile = cut(num_tokens, num_rows, card, max_parts)
     column_bytes = 2 * (tile.block_m + tile.block_n)
-    room = shared_memory(tile, num_tokens, num_rows, card) // column_bytes
-    return pipeline(tile, num_columns // tile.num_parts, room, (256, 128))
+    size = shared_memory(tile, num_tokens, num_rows, card)
+    stages = MIN_STAGES_OF_THREE if 3 * size <= card.shared_memory else MIN_STAGES
+    return pipeline(tile, num_columns // tile.num_parts, size // column_bytes, (256, 128), stages)
 
 
 def cut(num_tokens: int, num_rows: int, card: Hardware, max_parts: int) -> Tile:
@@ -108,9 +112,11 @@ def shared_memory(tile: Tile, num_tokens: int, num_rows: int, card: Hardware) ->
     return card.shared_memory // min(math.ceil(waves), 2 if tile.block_n > 64 else 3)
 
 
-def pipeline(tile: Tile, span: int, room: int, wider: tuple[int, ...]) -> Tile:
-    """The widest stages of which five fit into `room` columns, and as many of them as fit."""
-    fitting = (size for size in wider if span % size == 0 and 5 * size <= room)
+def pipeline(
+    tile: Tile, span: int, room: int, wider: tuple[int, ...], least: int = MIN_STAGES
+) -> Tile:
+    """The widest stages of which `least` fit into `room` columns, and as many of them as fit."""
+    fitting = (size for size in wider if span % size == 0 and least * size <= room)
     block_k = next(fitting, tile.block_k)
     return tile._replace(block_k=block_k, num_stages=min(room // block_k, MAX_STAGES))
 

@@ -43,6 +43,7 @@ def lone_row(heads, kv_heads, dim, norm, window, tokens=1):
 
 def everything():
     mlp(1)
+    mlp(5)
     mlp(20)
     mlp(4096 + 128)
     lone_row(32, 4, 128, Norm(empty(128), 1e-6), None)

@@ -104,7 +104,23 @@ def test_skinny_products(random, num_tokens, hidden, inner, dtype, gated, bias):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("num_tokens", [1, 3, 24, 64, 100, 200, 300, 1000, 1024, 4090])
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("num_tokens", [2, 5, 8, 16])
+@pytest.mark.parametrize(
+    ("hidden", "inner", "gated", "bias"),
+    [
+        (960, 2560, True, False),
+        (4160, 77, True, True),
+        (64, 4416, False, True),
+        (192, 21, False, False),
+    ],
+)
+def test_a_few_tokens(random, num_tokens, hidden, inner, dtype, gated, bias):
+    check_block(random, num_tokens, hidden, inner, dtype, gated=gated, bias=bias)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("num_tokens", [1, 3, 16, 24, 64, 100, 200, 300, 1000, 1024, 4090])
 @pytest.mark.parametrize(("hidden", "inner"), [(1024, 3072), (4096, 12288)])
 def test_real_sizes(random, num_tokens, hidden, inner):
     check_block(random, num_tokens, hidden, inner, torch.bfloat16, gated=True, bias=False)
@@ -142,6 +158,6 @@ def test_tiles_fit_and_change_only_at_powers_of_two(columns, may_split):
 def test_kernels_compile(target):
     expected = {"add_rms_norm_kernel", "silu_multiply_kernel", "rope_and_write_kv_kernel"}
     if target == "sm_90":
-        expected |= {"matvec_kernel", "matmul_kernel", "gated_matmul_kernel"}
+        expected |= {"matvec_kernel", "matmul_kernel", "gated_matmul_kernel", "few_tokens_kernel"}
         expected |= {"wide_gated_matmul_kernel", "one_row_kernel", "one_row_reduce_kernel"}
     assert offline.compiled_kernels(target, "tests.engine.layers.launches:everything") == expected

@@ -96,9 +96,9 @@ def matvec_kernel(
 
 
 @triton.jit
-def prefetch(row_ptrs: tl.tensor, span: tl.tensor) -> None:
-    """Have L2 fetch the start of each row: eight lines of 64 values, or as many as it has."""
-    columns = tl.minimum(64 * tl.arange(0, 8), span - 1)
+def prefetch(row_ptrs: tl.tensor, span: tl.tensor, LINES: tl.constexpr = 8) -> None:
+    """Have L2 fetch the start of each row: some lines of 64 values, or as many as it has."""
+    columns = tl.minimum(64 * tl.arange(0, LINES), span - 1)
     instruction: tl.constexpr = "prefetch.global.L2 [$1]; mov.b32 $0, 0;"
     ptrs = row_ptrs[:, None] + columns[None, :]
     tl.inline_asm_elementwise(instruction, "=r,l", [ptrs], tl.int32, is_pure=False, pack=1)
@@ -168,6 +168,7 @@ def gated_matmul_kernel(
     BLOCK_K: tl.constexpr,
     PDL: tl.constexpr,
     ROUNDS: tl.constexpr,  # gates and values, as if they had been stored
+    LINES: tl.constexpr,
 ) -> None:
     """A program for each block of tokens and block of gates, with the values of those gates."""
     first_token = tl.program_id(0) * BLOCK_M
@@ -177,6 +178,8 @@ def gated_matmul_kernel(
     columns = tl.arange(0, BLOCK_K)
     weight_ptrs = weight_ptr + rows[:, None] * K + columns[None, :]  # [BLOCK_N, BLOCK_K]
     x_ptrs = x_ptr + tokens * K + columns[:, None]  # [BLOCK_K, BLOCK_M]
+    if PDL and LINES > 0 and first_token == 0:
+        prefetch(weight_ptr + rows * K, K, LINES)
 
     wait_for_predecessor(PDL)
     out = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
