@@ -49,7 +49,7 @@ def write_kv(write: Write, backend: str | None, *, validate: bool) -> None:
     backend = backends.canonical_name(backend, k.device)
     if is_traced(k):
         scales = [_as_tensor(k_scale, k), _as_tensor(v_scale, k)]
-        torch.ops.pagedkv._write_to_bases(k, v, k_cache, v_cache, slots, scales, backend, validate)
+        torch.ops.pagedkv._write_bases(k, v, k_cache, v_cache, slots, scales, backend, validate)
     else:
         _run_write(write, backend, validate)
 
@@ -137,8 +137,7 @@ _ATTEND_WRITES = ("out", "lse", "workspace")
 _attend_op = torch.library.custom_op("pagedkv::_attend", _attend, mutates_args=_ATTEND_WRITES)
 
 
-@torch.library.custom_op("pagedkv::_write_kv", mutates_args=("k_base", "v_base"))
-def _write_op(
+def _write(
     k: Tensor, v: Tensor, k_base: Tensor, v_base: Tensor, k_place: list[int], v_place: list[int],
     dtype: torch.dtype, slots: Tensor, scales: list[Tensor | None], backend: str, validate: bool,
 ) -> None:  # fmt: skip
@@ -147,6 +146,18 @@ def _write_op(
         traced_views.rebuild(v_base, v_place, dtype),
     )
     _run_write(Write(k, v, *caches, slots, scales[0], scales[1]), backend, validate)
+
+
+_write_op = torch.library.custom_op("pagedkv::_write_kv", _write, mutates_args=("k_base", "v_base"))
+
+
+@torch.library.custom_op("pagedkv::_write_both", mutates_args=("base",))
+def _write_both_op(
+    k: Tensor, v: Tensor, base: Tensor, k_place: list[int], v_place: list[int],
+    dtype: torch.dtype, slots: Tensor, scales: list[Tensor | None], backend: str, validate: bool,
+) -> None:  # fmt: skip
+    """Given one base twice, Inductor may make two copies of it and keep only the second."""
+    _write(k, v, base, base, k_place, v_place, dtype, slots, scales, backend, validate)
 
 
 @torch.library.custom_op("pagedkv::_write_one", mutates_args=("base",))
@@ -176,7 +187,7 @@ def _attend_to_view(qkv: Any, rows: Any, scales: Any, out: Tensor, *rest: Any) -
         out.copy_(target)
 
 
-def _write_to_bases(
+def _write_bases(
     k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor,
     scales: list[Tensor | None], backend: str, validate: bool,
 ) -> None:  # fmt: skip
@@ -190,7 +201,9 @@ def _write_to_bases(
     # first, where K and V are interleaved in one tensor for all of them.
     bool(abs(cast(int, gap)) < k_cache.stride(0))
     dtype, how = k_cache.dtype, (backend, validate)
-    if k_base is v_base or gap == 0:
+    if k_base is v_base:
+        _write_both_op(k, v, k_base, k_place, v_place, dtype, slots, scales, *how)
+    elif gap == 0:
         _write_op(k, v, k_base, v_base, k_place, v_place, dtype, slots, scales, *how)
     else:
         _write_one_op(k, k_base, k_place, dtype, slots, scales[0], *how)
@@ -204,6 +217,4 @@ def _define_composite(function: Callable[..., None], schema: str) -> None:
 
 
 _define_composite(_attend_to_view, infer_schema(_attend, mutates_args=_ATTEND_WRITES))
-_define_composite(
-    _write_to_bases, infer_schema(_write_to_bases, mutates_args=("k_cache", "v_cache"))
-)
+_define_composite(_write_bases, infer_schema(_write_bases, mutates_args=("k_cache", "v_cache")))

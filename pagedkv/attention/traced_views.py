@@ -20,7 +20,11 @@ def may_be_misplaced(tensor: Tensor) -> bool:
 def describe(tensor: Tensor) -> tuple[Tensor, list[Any]]:
     """Its base, and its place: the bytes from the base's start, then the sizes and strides."""
     base = _base(tensor)
-    return base, [_offset_bytes(tensor) - _offset_bytes(base), *tensor.shape, *tensor.stride()]
+    # A write earlier in the graph gives the base another layout, which only its value shows.
+    view, start = (
+        x.from_functional() if isinstance(x, FunctionalTensor) else x for x in (tensor, base)
+    )
+    return base, [_offset_bytes(view) - _offset_bytes(start), *view.shape, *view.stride()]
 
 
 def rebuild(base: Tensor, place: list[int], dtype: torch.dtype) -> Tensor:
