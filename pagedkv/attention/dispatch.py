@@ -49,7 +49,7 @@ def write_kv(write: Write, backend: str | None, *, validate: bool) -> None:
     backend = backends.canonical_name(backend, k.device)
     if is_traced(k):
         scales = [_as_tensor(k_scale, k), _as_tensor(v_scale, k)]
-        torch.ops.pagedkv._write_bases(k, v, k_cache, v_cache, slots, scales, backend, validate)
+        torch.ops.pagedkv._write_to_caches(k, v, k_cache, v_cache, slots, scales, backend, validate)
     else:
         _run_write(write, backend, validate)
 
@@ -187,11 +187,17 @@ def _attend_to_view(qkv: Any, rows: Any, scales: Any, out: Tensor, *rest: Any) -
         out.copy_(target)
 
 
-def _write_bases(
+def _write_to_caches(
     k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor,
     scales: list[Tensor | None], backend: str, validate: bool,
 ) -> None:  # fmt: skip
     """Inputs at different offsets may share a storage, and Inductor would copy the second one."""
+    if traced_views.has_moved(k_cache) or traced_views.has_moved(v_cache):
+        for new, cache, scale in zip((v, k), (v_cache, k_cache), scales[::-1], strict=True):
+            copy = cache.clone()  # its place is not known
+            _write_one_op(new, copy, [], copy.dtype, slots, scale, backend, validate)
+            cache.copy_(copy)
+        return
     (k_base, k_place), (v_base, v_place) = (
         traced_views.describe(k_cache),
         traced_views.describe(v_cache),
@@ -217,4 +223,6 @@ def _define_composite(function: Callable[..., None], schema: str) -> None:
 
 
 _define_composite(_attend_to_view, infer_schema(_attend, mutates_args=_ATTEND_WRITES))
-_define_composite(_write_bases, infer_schema(_write_bases, mutates_args=("k_cache", "v_cache")))
+_define_composite(
+    _write_to_caches, infer_schema(_write_to_caches, mutates_args=("k_cache", "v_cache"))
+)

@@ -223,16 +223,18 @@ def test_inductor_follows_an_offset_that_comes_with_an_input(device, shape, outs
     "given", [lambda all_kv: all_kv[1], lambda all_kv: all_kv[:, 1]], ids=["dense", "gaps"]
 )
 @pytest.mark.parametrize("compiler", ["inductor", "aot_eager"])
-def test_a_graph_may_change_the_cache_before_and_after_a_write(device, given, mode, compiler):
+@pytest.mark.parametrize("changes_after", [False, True])
+def test_a_graph_may_also_change_the_cache_itself(device, given, mode, compiler, changes_after):
     def step(k, kv):
-        kv[:, 3] = 0.0
+        kv[0, 3].zero_()
         write_kv(k, k * 2, kv[0], kv[1], torch.arange(5, device=device))
-        kv[1, 0] += 1
+        if changes_after:
+            kv[1, 0] += 1
 
     k, eager = torch.randn(5, 3, 8, device=device), torch.randn(2, 2, 4, 16, 3, 8, device=device)
     traced = eager.clone()
     torch.compiler.reset()
     with mode():
         step(k, given(eager))
-        torch.compile(step, fullgraph=True, backend=compiler)(k, given(traced))
+        torch.compile(step, fullgraph=True, backend=compiler, dynamic=True)(k, given(traced))
     assert torch.equal(traced, eager)
