@@ -178,10 +178,9 @@ def _merge(
         parts = first + tl.arange(0, PARTS)
         present = parts < num_parts
         parts = parts.to(tl.int64)
-        # Volatile and in this order, or ptxas may ask for the values only once the weights are in.
+        lse = tl.load(first_lse + parts * lse_stride, mask=present, other=MINUS_INF) * to_base_2
         mask = present[:, None] & valid[None, :]
-        part = tl.load(elements[None, :] + parts[:, None] * stride, mask, 0.0, volatile=True)
-        lse = tl.load(first_lse + parts * lse_stride, present, MINUS_INF, volatile=True) * to_base_2
+        part = tl.load(elements[None, :] + parts[:, None] * stride, mask=mask, other=0.0)
         part = tl.where(lse[:, None] == MINUS_INF, 0.0, part.to(tl.float32))
         state = add_parts(state, part, lse)
     return finish(state)

@@ -25,14 +25,13 @@ def linear(x: Tensor, projection: Dense) -> Tensor:
     if not _is_skinny(x, projection):
         return reference.linear(x, projection)
     if few.serves(x, projection.weight):
-        return few.matmul(x, projection)[0]
+        return few.matmul(x, projection)
     return matvec(x, projection) if len(x) == 1 else matmul(x, projection)[0]
 
 
 def linear_parts(x: Tensor, projection: Dense) -> Tensor:
-    if len(x) > 1 and _is_skinny(x, projection):
-        product = few.matmul if few.serves(x, projection.weight) else matmul
-        return product(x, projection, may_split=True)
+    if len(x) > 1 and _is_skinny(x, projection) and not few.serves(x, projection.weight):
+        return matmul(x, projection, may_split=True)
     return linear(x, projection)[None]
 
 
@@ -46,7 +45,7 @@ def norm_linear(
         return matvec(update[0], projection, gated=gated, prologue=prologue), total
     normed, total = add_rms_norm(update, residual, norm)
     if skinny and gated and few.serves(normed, projection.weight):
-        return few.matmul(normed, projection, gated=True)[0], total
+        return few.matmul(normed, projection, gated=True), total
     if skinny and gated:
         return gated_matmul(normed, projection), total
     if gated and is_wide(normed, projection):
@@ -128,7 +127,6 @@ def gated_matmul(x: Tensor, projection: Dense, *, rounds: bool = False) -> Tenso
         *out.shape,
         num_columns,
         ROUNDS=rounds,
-        LINES=tiles.GATED_LINES,
         **tile.constants(),
     )
     return out

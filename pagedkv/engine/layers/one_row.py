@@ -19,7 +19,6 @@ KEYS = 64  # in a tile
 STAGES = 3
 PROGRAMS_PER_SM = 2
 REDUCE_DIMS = 32
-TRANSPOSES = True
 
 
 def serves(q: Tensor, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor) -> bool:
@@ -47,8 +46,7 @@ def attend(call: Call, k: Tensor, v: Tensor, rope: Rope) -> None:
     partials = Partials(lses.new_empty(num_parts, num_pairs, head_dim), lses)
     norms = (norm or (None, 0.0) for norm in (rope.q_norm, rope.k_norm))
     turns = (kernels.Turn(rope.cos, rope.sin, *norm) for norm in norms)
-    rows = _rows(call.q, k)
-    layout = arguments.layout(call, rows, KEYS, transposed=TRANSPOSES and rows > MIN_ROWS)
+    layout = arguments.layout(call, _rows(call.q, k), KEYS)
     lengths = call.seq_lens, call.query_starts, call.window
     launch(
         kernels.one_row_kernel,

@@ -19,7 +19,6 @@ MAX_STAGES = 8
 MIN_BLOCK_K = 64
 MIN_STAGES = 5
 MIN_STAGES_OF_THREE = 3  # for three programs on an SM, which gain more from longer reads
-GATED_LINES = 2
 
 
 class Tile(NamedTuple):

@@ -23,17 +23,16 @@ def few_tokens_kernel(
     x_ptr: gl.tensor,
     weight_ptr: gl.tensor,
     bias_ptr: gl.tensor,
-    out_ptr: gl.tensor,  # [parts, num_tokens, N]
+    out_ptr: gl.tensor,  # [num_tokens, N]
     num_tokens: gl.tensor,
     N: gl.constexpr,
     K: gl.constexpr,
-    SPAN: gl.constexpr,  # the columns of one part
     GATED: gl.constexpr,
     TOKENS: gl.constexpr,
     WARP_COLUMNS: gl.constexpr,
     PDL: gl.constexpr,
 ) -> None:
-    """A program for each block of rows, and each part of the sum over columns."""
+    """A program for each block of rows."""
     WARPS: gl.constexpr = gl.num_warps()
     STEP: gl.constexpr = WARPS * WARP_COLUMNS
     SUMS: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [WARPS, 1, 1], [1, 16, 8])
@@ -41,23 +40,20 @@ def few_tokens_kernel(
     RIGHT: gl.constexpr = gl.DotOperandLayout(1, SUMS, k_width=8)
 
     release_successor(PDL)
-    part = gl.program_id(1)
     own = _along(0, WARPS, LEFT) * WARP_COLUMNS + _along(2, WARP_COLUMNS, LEFT)
-    weight_ptrs = weight_ptr + part * SPAN + _rows(_along(1, ROWS, LEFT), N, GATED) * K + own
+    weight_ptrs = weight_ptr + _rows(_along(1, ROWS, LEFT), N, GATED) * K + own
     columns = _along(0, WARPS, RIGHT) * WARP_COLUMNS + _along(1, WARP_COLUMNS, RIGHT)
     tokens = _along(2, TOKENS, RIGHT)
-    x_ptrs = x_ptr + part * SPAN + tokens * K + columns
+    x_ptrs = x_ptr + tokens * K + columns
 
     sums = gl.zeros([WARPS, ROWS, TOKENS], gl.float32, SUMS)
-    for start in gl.static_range(0, SPAN, STEP):
-        weights = gl.load(
-            weight_ptrs + start, start + own < SPAN, 0.0, eviction_policy="evict_first"
-        )
+    for start in gl.static_range(0, K, STEP):
+        weights = gl.load(weight_ptrs + start, start + own < K, 0.0, eviction_policy="evict_first")
         if start == 0:  # no kernel writes weights, so those above need not wait
             wait_for_predecessor(PDL)
-        x = gl.load(x_ptrs + start, (tokens < num_tokens) & (start + columns < SPAN), 0.0)
+        x = gl.load(x_ptrs + start, (tokens < num_tokens) & (start + columns < K), 0.0)
         sums = mma_v2(weights, x, sums)
-    _store(out_ptr + part * num_tokens * N, sums, bias_ptr, num_tokens, N, GATED)
+    _store(out_ptr, sums, bias_ptr, num_tokens, N, GATED)
 
 
 @gluon.jit
@@ -92,8 +88,7 @@ def _store(
     out = gl.sum(gl.convert_layout(sums, GATHERED), 0)
     if bias_ptr is not None:
         lanes = gl.arange(0, ROWS, gl.SliceLayout(1, out.type.layout))
-        bias = gl.load(bias_ptr + _rows(lanes, N, GATED)).to(gl.float32)
-        out += gl.where(gl.program_id(1) == 0, bias, 0.0)[:, None]
+        out += gl.load(bias_ptr + _rows(lanes, N, GATED)).to(gl.float32)[:, None]
     if GATED:
         gate, up = gl.split(gl.permute(gl.reshape(out, [2, ROWS // 2, out.shape[1]]), [1, 2, 0]))
         out = silu(gate) * up

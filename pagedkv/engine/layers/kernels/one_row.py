@@ -222,19 +222,12 @@ def _first_tile(
 ) -> State:
     if L.dot_bits == 32:
         q, k, v = q.to(tl.float32), k.to(tl.float32), v.to(tl.float32)
-    KEY_AXIS: tl.constexpr = 0 if L.transposed else 1
-    if L.transposed:
-        scores, visible = tl.dot(k, q.T, input_precision="ieee"), visible.T
-    else:
-        scores = tl.dot(q, k.T, input_precision="ieee")
+    scores = tl.dot(q, k.T, input_precision="ieee")
     scores = tl.where(visible, scores * (scaling.scores * LOG2_E), MINUS_INF)
-    largest = tl.maximum(tl.max(scores, KEY_AXIS), LOWEST)
-    weights = tl.exp2(scores - tl.expand_dims(largest, KEY_AXIS))
-    if L.transposed:
-        acc = tl.dot(v.T, weights.to(v.dtype), input_precision="ieee")
-    else:
-        acc = tl.dot(weights.to(v.dtype), v, input_precision="ieee")
-    return State(acc, largest, tl.sum(weights, KEY_AXIS))
+    largest = tl.maximum(tl.max(scores, 1), LOWEST)
+    weights = tl.exp2(scores - largest[:, None])
+    acc = tl.dot(weights.to(v.dtype), v, input_precision="ieee")
+    return State(acc, largest, tl.sum(weights, 1))
 
 
 @triton.jit

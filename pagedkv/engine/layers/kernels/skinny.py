@@ -168,7 +168,6 @@ def gated_matmul_kernel(
     BLOCK_K: tl.constexpr,
     PDL: tl.constexpr,
     ROUNDS: tl.constexpr,  # gates and values, as if they had been stored
-    LINES: tl.constexpr,
 ) -> None:
     """A program for each block of tokens and block of gates, with the values of those gates."""
     first_token = tl.program_id(0) * BLOCK_M
@@ -178,8 +177,8 @@ def gated_matmul_kernel(
     columns = tl.arange(0, BLOCK_K)
     weight_ptrs = weight_ptr + rows[:, None] * K + columns[None, :]  # [BLOCK_N, BLOCK_K]
     x_ptrs = x_ptr + tokens * K + columns[:, None]  # [BLOCK_K, BLOCK_M]
-    if PDL and LINES > 0 and first_token == 0:
-        prefetch(weight_ptr + rows * K, K, LINES)
+    if PDL and first_token == 0:
+        prefetch(weight_ptr + rows * K, K, 1)
 
     wait_for_predecessor(PDL)
     out = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
