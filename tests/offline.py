@@ -80,12 +80,26 @@ def assert_warps_meet_before_each_arrival(ptx):
     assert before <= {"bar.sync", "bar.warp.sync"}, before
 
 
+def assert_descriptors_are_whole(sass):
+    """The ptxas of Triton 3.6 has taken both halves of a product's descriptor from one register."""
+    low_halves = {}  # by the predicate that holds the carry
+    for name, operands in re.findall(r"\b(U[A-Z][\w.]*|R2UR\S*|S2UR) ([^;]*);", sass):
+        target, *rest = operands.strip().split(", ")
+        if name == "UIADD3.X" and "0x" in rest[1]:
+            assert low_halves.get(rest[3]) != rest[0], f"{name} {operands}"
+        if name == "UIADD3" and rest[0].startswith("UP") and rest[1] != "URZ":
+            low_halves[rest[0]] = rest[1]
+        low_halves = {carry: source for carry, source in low_halves.items() if source != target}
+
+
 def main(target, function):
     def report(kernel):
         limit = TARGETS[target][1][2]
         assert kernel.metadata.shared <= limit, f"{kernel.name} takes {kernel.metadata.shared} B"
         if "warp_specialize" in kernel.asm["ttgir"]:
             assert_warps_meet_before_each_arrival(kernel.asm["ptx"])
+        if "wgmma" in kernel.asm.get("ptx", ""):
+            assert_descriptors_are_whole(kernel.asm["sass"])
         if "griddepcontrol.wait" in kernel.asm.get("ptx", ""):
             assert kernel.metadata.launch_pdl, f"{kernel.name} waits, but cannot start early"
         print(kernel.name, kernel.metadata.shared)
