@@ -61,6 +61,8 @@ def engine(name: str, folder: Path, device: str, **options: Any) -> Iterator[LLM
     (folder / "config.json").write_text(json.dumps(MODELS[name]))
     limits = {"max_model_len": 2 * PROMPT, "max_num_seqs": max(BATCHES)}
     limits |= {"max_num_batched_tokens": PROMPT}
+    if device == "cpu":  # whose default pool is too small for the largest batch
+        limits |= {"block_size": 16, "num_blocks": max(BATCHES) * 2 * CONTEXT // 16}
     llm = LLM(folder, load_format="dummy", device=device, **limits, **options)
     try:
         yield llm
