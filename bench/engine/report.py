@@ -79,7 +79,8 @@ def deterministic(record: Json) -> str:
                 rate, usual = (rates.get((engine, run["model"])) for engine in (mode, default))
                 rows[-1].append(f"{rate:,.0f}" if rate else "not run")
                 rows[-1].append(f"{rate / usual:.0%}" if rate and usual else "")
-    return _table(rows)
+    filled = [column for column in zip(*rows, strict=True) if any(column[1:])]
+    return _table([list(row) for row in zip(*filled, strict=True)])
 
 
 def online(record: Json) -> str:
