@@ -1,0 +1,13 @@
+import re
+import sys
+
+from bench import http_engine
+
+
+def test_it_gives_a_rate_for_each_number_of_streams(tmp_path, monkeypatch, capsys):
+    flags = "--model tiny --streams 1 3 --rounds 1 --tokens-in 4 --tokens-out 2"
+    monkeypatch.setattr(sys, "argv", ["http_engine", *flags.split()])
+    monkeypatch.setattr(http_engine, "MODELS", tmp_path)
+    http_engine.main()
+    assert re.findall(r"(\d) streams: [1-9][\d,]* tokens/s", capsys.readouterr().out) == ["1", "3"]
+    assert (tmp_path / "tiny" / "config.json").exists()
