@@ -17,6 +17,8 @@ from pagedkv.commands.engine_options import (
 from pagedkv.errors import InvalidArgumentError, PagedKVError
 
 API_KEY_VARIABLE = "PAGEDKV_API_KEY"
+# By default, a burst of requests has the collector walk those in flight again and again.
+GC_THRESHOLDS = (10_000, 2, 2)
 _LIBRARIES = ("fastapi", "prometheus_client", "uvicorn")
 _FLAGS: dict[str, tuple[type, str]] = {
     "host": (str, "address to listen on (default: %(default)s)"),
@@ -90,6 +92,7 @@ def run(arguments: argparse.Namespace) -> int:
             # Or else each full collection walks all of torch and transformers, while streams wait.
             gc.collect()
             gc.freeze()
+            gc.set_threshold(*GC_THRESHOLDS)
             listener.listen(BACKLOG)
             print(f"pagedkv: serving {name} on {url_of(listener)}", file=sys.stderr, flush=True)
             server.run([listener])

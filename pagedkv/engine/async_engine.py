@@ -1,7 +1,7 @@
 """The engine for asyncio programs. The event loop only ever passes messages::
 
-event loop      submit ------------> start          read <-- wake
-tokenisers          `-- tokenise --'   |                       |
+event loop      submit                              read <-- wake
+tokenisers          `-- tokenise --> start                     |
 engine thread   ... step ... step ...  `-> step ... step ... put
 """
 
@@ -221,8 +221,10 @@ class AsyncLLMEngine(FromEngineArgs):
             if (grammar := params.structured_outputs) is not None:  # so that no thread waits for it
                 start = functools.partial(self._engine._masker.compile, grammar)
                 await asyncio.wrap_future(await self._in_thread(start, 0))
-            requests = await self._in_thread(make_requests, _work_in(prompts, params))
-            self._worker.start(tickets, requests)
+            # Started from there, since a busy loop would come back to it long after.
+            await self._in_thread(
+                lambda: self._worker.start(tickets, make_requests()), _work_in(prompts, params)
+            )
         except BaseException:
             stream.close()
             raise

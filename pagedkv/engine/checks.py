@@ -2,10 +2,19 @@
 
 import numbers
 
+# The built-in types come first, since asking an abstract class takes many times as long.
+_INTEGERS = (int, numbers.Integral)
+_NUMBERS = (float, int, numbers.Real)
+
 
 def is_integer(value: object) -> bool:
     """True for Python's and numpy's integers, and false for a bool."""
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    return isinstance(value, _INTEGERS) and not isinstance(value, bool)
+
+
+def is_number(value: object) -> bool:
+    """Likewise, with floats."""
+    return isinstance(value, _NUMBERS) and not isinstance(value, bool)
 
 
 def is_template(source: object) -> bool:

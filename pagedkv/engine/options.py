@@ -1,7 +1,6 @@
 """The options that `LLM` and `LLMEngine` take, and their checks."""
 
 import dataclasses
-import numbers
 import os
 from typing import Any
 
@@ -10,7 +9,7 @@ import torch
 from pagedkv.attention.sampled import SampledAttention
 from pagedkv.cache.checks import as_share
 from pagedkv.engine import keywords
-from pagedkv.engine.checks import is_integer
+from pagedkv.engine.checks import is_integer, is_number
 from pagedkv.errors import InvalidArgumentError
 
 KV_CACHE_DTYPES = ("auto", "fp8", "fp8_e4m3")
@@ -127,7 +126,7 @@ class EngineOptions:
             if not isinstance(getattr(self, name), bool | None):
                 raise InvalidArgumentError(f"{name} must be a bool, not {getattr(self, name)!r}")
         share = self.gpu_memory_utilization
-        if isinstance(share, bool) or not isinstance(share, numbers.Real) or not 0 < share <= 1:
+        if not is_number(share) or not 0 < share <= 1:
             raise InvalidArgumentError(
                 f"gpu_memory_utilization must be above 0 and at most 1, not {share!r}"
             )
@@ -157,8 +156,7 @@ class EngineOptions:
     def _check_tiers(self) -> None:
         for name in "kv_offloading_size", "kv_store_size":
             size = getattr(self, name)
-            is_number = isinstance(size, numbers.Real) and not isinstance(size, bool)
-            if size is not None and not (is_number and 0 <= size <= MAX_GIB):
+            if size is not None and not (is_number(size) and 0 <= size <= MAX_GIB):
                 raise InvalidArgumentError(
                     f"{name} must be a number of GiB from 0 to {MAX_GIB:,}, not {size!r}"
                 )

@@ -19,7 +19,7 @@ from starlette.requests import ClientDisconnect
 
 from pagedkv.engine.async_engine import AsyncLLMEngine
 from pagedkv.engine.chat.reply import REPLY, ReplyFormat, ReplyOptions
-from pagedkv.engine.checks import is_integer
+from pagedkv.engine.checks import is_integer, is_number
 from pagedkv.engine.sampling import SamplingParams
 from pagedkv.engine.text.vocabulary import Vocabulary
 from pagedkv.errors import EngineStoppedError, InvalidArgumentError
@@ -33,6 +33,7 @@ from pagedkv.server.replies import ChatReply, CompletionReply, Reply
 from pagedkv.server.responses.body import ResponseBody
 from pagedkv.server.responses.reply import ResponseReply
 from pagedkv.server.tokens import DetokenizeBody, TokenizeBody, Tokens
+from pagedkv.server.watching import until
 
 DEFAULT_MAX_BODY_BYTES = 4 * 2**20
 DEFAULT_UPLOAD_TIMEOUT = 60
@@ -68,7 +69,7 @@ def create_app(
     app = FastAPI(openapi_url=None)
     for kind in (*EXPECTED_ERRORS, Exception):
         app.add_exception_handler(kind, error_response)
-    guarded = [Depends(routes.check_key)]
+    guarded = [] if api_key is None else [Depends(routes.check_key)]
     app.post("/v1/completions", dependencies=guarded)(routes.completions)
     app.post("/v1/chat/completions", dependencies=guarded)(routes.chat)
     app.post("/v1/responses", dependencies=guarded)(routes.responses)
@@ -98,11 +99,11 @@ def check_settings(
         raise InvalidArgumentError(
             f"max_body_bytes must be a positive integer, not {max_body_bytes!r}"
         )
-    if not _is_number(max_cache_ttl) or not 0 <= max_cache_ttl < math.inf:
+    if not is_number(max_cache_ttl) or not 0 <= max_cache_ttl < math.inf:
         raise InvalidArgumentError(
             f"max_cache_ttl must be 0 or more seconds, not {max_cache_ttl!r}"
         )
-    if not _is_number(upload_timeout) or not 0 < upload_timeout < math.inf:
+    if not is_number(upload_timeout) or not 0 < upload_timeout < math.inf:
         raise InvalidArgumentError(
             f"upload_timeout must be a positive number of seconds, not {upload_timeout!r}"
         )
@@ -241,19 +242,14 @@ class _Routes:
 async def _while_healthy(engine: AsyncLLMEngine) -> AsyncIterator[None]:
     """End a wait with the engine's error if it stops. It tells only the requests that it has."""
 
-    async def watch() -> None:
+    async def stop() -> None:
         with contextlib.suppress(EngineStoppedError):
             while True:
                 await asyncio.sleep(HEALTH_POLL_SECONDS)
                 await engine.check_health()
-        scope.cancel()
 
-    with anyio.CancelScope() as scope:
-        watcher = asyncio.create_task(watch())
-        try:
-            yield
-        finally:
-            watcher.cancel()
+    with until(stop()) as scope:
+        yield
     if scope.cancelled_caught:
         await engine.check_health()
 
@@ -296,10 +292,6 @@ def _template_arguments(tokenizer: Any) -> set[str]:
         return set()
     parameters = inspect.signature(tokenizer.apply_chat_template).parameters
     return set(parameters) - {"add_generation_prompt", "continue_final_message"}
-
-
-def _is_number(value: object) -> bool:
-    return is_integer(value) or isinstance(value, float)
 
 
 def _fits_a_header(key: object) -> bool:

@@ -2,7 +2,6 @@
 
 from collections.abc import Awaitable, Callable
 
-import anyio
 from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
@@ -15,6 +14,7 @@ from pagedkv.server.errors import error_response
 from pagedkv.server.metrics import Stopwatch
 from pagedkv.server.pacing import Pace
 from pagedkv.server.replies import Reply
+from pagedkv.server.watching import until
 
 EVENT_HEADERS = (
     (b"cache-control", b"no-cache"),  # neither a cache nor nginx should hold events back
@@ -51,15 +51,12 @@ class Delivery(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # Nobody gets this one, but a host app's middleware raises if there is no response at all.
         whole = Response(status_code=CLIENT_HAS_LEFT)
-        with self._stream:
-            async with anyio.create_task_group() as group:
-                group.start_soon(_cancel_on_disconnect, receive, group.cancel_scope)
-                if self._pace is not None:
-                    with self._pace.counting(self):
-                        await self._send_events(self._pace, send)
-                else:
-                    whole = await self._whole(scope)
-                group.cancel_scope.cancel()
+        with self._stream, until(_disconnect(receive)):
+            if self._pace is not None:
+                with self._pace.counting(self):
+                    await self._send_events(self._pace, send)
+            else:
+                whole = await self._whole(scope)
         if isinstance(whole, StreamingResponse):
             await whole.stream_response(send)
         elif self._pace is None:
@@ -110,7 +107,6 @@ class Delivery(Response):
         await send({"type": "http.response.body", "body": b"".join(last), "more_body": False})
 
 
-async def _cancel_on_disconnect(receive: Receive, cancel_scope: anyio.CancelScope) -> None:
+async def _disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
-    cancel_scope.cancel()

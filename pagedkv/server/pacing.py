@@ -7,7 +7,7 @@ pause the event loop would take all the time that it can get, and leave the GPU 
 import contextlib
 from collections.abc import Iterator
 
-EVENTS_PER_SECOND = 5000  # of all streams together
+EVENTS_PER_SECOND = 2500  # of all streams together
 SHORTEST_PAUSE = 0.002  # a timer is no more exact than this
 LONGEST_PAUSE = 0.05  # text still seems to flow
 

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import math
 import threading
+import time
 import types
 from concurrent.futures import ThreadPoolExecutor
 
@@ -66,6 +67,21 @@ async def collect(outputs):
 
 def tokens_of(output):
     return [(each.text, each.token_ids, each.finish_reason) for each in output.outputs]
+
+
+def test_a_request_runs_while_the_loop_is_busy(engine):
+    async def main():
+        expected = engine.stats().num_generated_tokens + SHORT.max_tokens
+        outputs = asyncio.create_task(collect(engine.generate("a", SHORT)))
+        await asyncio.sleep(0)
+        for _ in range(2000):
+            if has_run := engine.stats().num_generated_tokens == expected:
+                break
+            time.sleep(0.01)
+        assert (await outputs)[-1].finished
+        return has_run
+
+    assert asyncio.run(main())
 
 
 def test_many_tasks_get_what_llm_gives(engine, llm):

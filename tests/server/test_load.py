@@ -32,7 +32,7 @@ def test_the_pause_grows_with_the_streams_up_to_a_limit():
         for count in range(1, 1001):
             stack.enter_context(pace.counting(count))
             pauses[count] = pace.pause
-    assert [pauses[count] for count in (1, 9, 100, 1000)] == [0, 0, 0.02, 0.05]
+    assert [pauses[count] for count in (1, 4, 100, 1000)] == [0, 0, 0.04, 0.05]
     assert pace.pause == 0
 
 

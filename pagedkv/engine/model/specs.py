@@ -1,7 +1,6 @@
 """What each layer of a model keeps from one step to the next."""
 
 import math
-import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import torch
 
 from pagedkv.cache.checks import as_integer
+from pagedkv.engine.checks import is_number
 from pagedkv.errors import InvalidArgumentError
 
 
@@ -43,8 +43,7 @@ class KVSpec:
                 object.__setattr__(self, name, number)
         for name in ("k_scale", "v_scale"):
             if (scale := getattr(self, name)) is not None:
-                is_number = isinstance(scale, numbers.Real) and not isinstance(scale, bool)
-                if not is_number or not 0 < scale < math.inf:
+                if not is_number(scale) or not 0 < scale < math.inf:
                     raise InvalidArgumentError(f"{name} must be a positive number, not {scale!r}")
                 object.__setattr__(self, name, float(scale))
         if self.num_heads % self.num_kv_heads:

@@ -3,13 +3,13 @@
 import contextlib
 import dataclasses
 import math
-import numbers
 import os
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from pagedkv.engine.checks import is_number
 from pagedkv.engine.model.checkpoint import describe
 from pagedkv.engine.options import EngineOptions
 from pagedkv.engine.ranks import torchrun
@@ -208,8 +208,7 @@ class Leader(Member):
 def _checked_timeout(seconds: Any) -> float:
     if seconds is None:
         return DEFAULT_TIMEOUT_SECONDS
-    is_number = isinstance(seconds, numbers.Real) and not isinstance(seconds, bool)
-    if not (is_number and 0 < seconds < math.inf):
+    if not (is_number(seconds) and 0 < seconds < math.inf):
         raise InvalidArgumentError(
             f"distributed_timeout_seconds must be a positive number, not {seconds!r}"
         )

@@ -4,12 +4,12 @@ import dataclasses
 import enum
 import functools
 import math
-import numbers
 import reprlib
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
 
 from pagedkv.engine import keywords
+from pagedkv.engine.checks import is_integer, is_number
 from pagedkv.engine.structured import Constraint, StructuredOutputsParams
 from pagedkv.errors import InvalidArgumentError
 
@@ -229,15 +229,13 @@ def _refuse(name: str, expected: str, value: object) -> NoReturn:
 
 
 def _integer(name: str, value: Any, low: int, high: int) -> int:
-    is_integer = isinstance(value, numbers.Integral) and not isinstance(value, bool)
-    if not (is_integer and low <= value <= high):
+    if not (is_integer(value) and low <= value <= high):
         _refuse(name, f"an integer from {low} to {high}", value)
     return value if isinstance(value, _DefaultInt) else int(value)
 
 
 def _number(name: str, value: Any, low: float, high: float) -> float:
-    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if not (is_number and low <= value <= high):  # NaN fails the comparison
+    if not (is_number(value) and low <= value <= high):  # NaN fails the comparison
         _refuse(name, f"a number from {low:g} to {high:g}", value)
     return value if isinstance(value, _DefaultFloat) else float(value)
 

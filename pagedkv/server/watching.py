@@ -1,0 +1,28 @@
+"""End a wait when something else happens first."""
+
+import asyncio
+import contextlib
+from collections.abc import Coroutine, Iterator
+from typing import Any
+
+import anyio
+
+
+@contextlib.contextmanager
+def until(event: Coroutine[Any, Any, None]) -> Iterator[anyio.CancelScope]:
+    """Leave the block as soon as `event` has returned or raised.
+
+    A task group would do that at twice the cost, which counts when many requests come at once.
+    """
+
+    def leave(task: asyncio.Task[None]) -> None:
+        if not task.cancelled():
+            scope.cancel()
+
+    with anyio.CancelScope() as scope:
+        watcher = asyncio.create_task(event)
+        watcher.add_done_callback(leave)
+        try:
+            yield scope
+        finally:
+            watcher.cancel()
