@@ -10,7 +10,7 @@ import anyio
 
 @contextlib.contextmanager
 def until(event: Coroutine[Any, Any, None]) -> Iterator[anyio.CancelScope]:
-    """Leave the block as soon as `event` has returned or raised.
+    """Leave the block as soon as `event` has returned. If it raises, so does the block.
 
     A task group would do that at twice the cost, which counts when many requests come at once.
     """
@@ -26,3 +26,5 @@ def until(event: Coroutine[Any, Any, None]) -> Iterator[anyio.CancelScope]:
             yield scope
         finally:
             watcher.cancel()
+    if scope.cancelled_caught:
+        watcher.result()

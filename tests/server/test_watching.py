@@ -7,18 +7,22 @@ pytest.importorskip("fastapi")
 from pagedkv.server.watching import until
 
 
-@pytest.mark.parametrize("fails", [False, True])
-def test_the_event_ends_the_wait_even_if_it_fails(fails):
+async def wait_for(event):
+    with until(event) as scope:
+        await asyncio.sleep(20)
+    return scope.cancelled_caught
+
+
+def test_the_event_ends_the_wait():
+    assert asyncio.run(wait_for(asyncio.sleep(0)))
+
+
+def test_an_error_of_the_event_reaches_the_caller():
     async def event():
-        if fails:
-            raise OSError
+        raise OSError("a host's middleware")
 
-    async def main():
-        with until(event()) as scope:
-            await asyncio.sleep(20)
-        return scope.cancelled_caught
-
-    assert asyncio.run(main())
+    with pytest.raises(OSError, match="middleware"):
+        asyncio.run(wait_for(event()))
 
 
 def test_no_task_outlives_the_block_and_nothing_after_it_is_cancelled():
