@@ -12,7 +12,7 @@ import anyio
 def until(event: Coroutine[Any, Any, None]) -> Iterator[anyio.CancelScope]:
     """Leave the block as soon as `event` has returned. If it raises, so does the block.
 
-    A task group would do that at twice the cost, which counts when many requests come at once.
+    A task group would do that at a higher cost, which counts when many requests come at once.
     """
 
     def leave(task: asyncio.Task[None]) -> None:
