@@ -1,14 +1,12 @@
 """The routes, and the checks that come before a body is read."""
 
 import asyncio
-import contextlib
 import functools
 import inspect
 import math
 import reprlib
 import secrets
 import time
-from collections.abc import AsyncIterator
 from typing import Any, TypeVar
 
 import anyio
@@ -22,7 +20,7 @@ from pagedkv.engine.chat.reply import REPLY, ReplyFormat, ReplyOptions
 from pagedkv.engine.checks import is_integer, is_number
 from pagedkv.engine.sampling import SamplingParams
 from pagedkv.engine.text.vocabulary import Vocabulary
-from pagedkv.errors import EngineStoppedError, InvalidArgumentError
+from pagedkv.errors import InvalidArgumentError
 from pagedkv.server.bodies import Addressed, Body, ChatBody, CompletionBody, Conversation, parse
 from pagedkv.server.delivery import Delivery
 from pagedkv.server.errors import EXPECTED_ERRORS, Refusal, blaming, error_response
@@ -155,7 +153,7 @@ class _Routes:
         return await self._answer(request, ResponseBody)
 
     async def tokenize(self, request: Request) -> Response:
-        async with _while_healthy(self._engine):
+        with until(_failure(self._engine)):
             body = await self._read(request, TokenizeBody)
             token_ids = None
             if body.messages is not None:
@@ -164,7 +162,7 @@ class _Routes:
             return await self._tokens.tokenize(body, token_ids)
 
     async def detokenize(self, request: Request) -> Response:
-        async with _while_healthy(self._engine):
+        with until(_failure(self._engine)):
             return await self._tokens.detokenize(await self._read(request, DetokenizeBody))
 
     async def models(self) -> Response:
@@ -184,7 +182,7 @@ class _Routes:
 
     async def _answer(self, request: Request, kind: type[Body]) -> Response:
         stopwatch = Stopwatch(self._metrics)
-        async with _while_healthy(self._engine):
+        with until(_failure(self._engine)):
             body = await self._read(request, kind)
             if body.cache_ttl is not None:
                 self._pins.check(body.cache_ttl)
@@ -238,19 +236,10 @@ class _Routes:
             raise Refusal(404, message, param="model", code="model_not_found")
 
 
-@contextlib.asynccontextmanager
-async def _while_healthy(engine: AsyncLLMEngine) -> AsyncIterator[None]:
-    """End a wait with the engine's error if it stops. It tells only the requests that it has."""
-
-    async def stop() -> None:
-        with contextlib.suppress(EngineStoppedError):
-            while True:
-                await asyncio.sleep(HEALTH_POLL_SECONDS)
-                await engine.check_health()
-
-    with until(stop()) as scope:
-        yield
-    if scope.cancelled_caught:
+async def _failure(engine: AsyncLLMEngine) -> None:
+    """Raise the engine's error once it stops. It tells only the requests that it has."""
+    while True:
+        await asyncio.sleep(HEALTH_POLL_SECONDS)
         await engine.check_health()
 
 
