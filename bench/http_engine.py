@@ -7,7 +7,6 @@ It leaves the model's folder in build/models, for the servers to load with `--lo
 
 import argparse
 import json
-from typing import Any
 
 from bench.engine import models, ours, workloads
 from bench.engine.__main__ import MODELS
@@ -18,8 +17,8 @@ from pagedkv import LLM
 def measure(llm: LLM, load: Load) -> float:
     """Tokens per second in the best round. All streams start a round together."""
     workload = workloads.alike(load.streams, load.tokens_in, load.tokens_out)
-    rounds: list[dict[str, Any]] = [ours.offline(llm, workload) for _ in range(load.rounds)]
-    return workload.num_output_tokens / min(each["seconds"] for each in rounds)
+    seconds = min(ours.offline(llm, workload)["seconds"] for _ in range(load.rounds))
+    return workload.num_output_tokens / seconds
 
 
 def main() -> None:
@@ -28,7 +27,6 @@ def main() -> None:
     parser.add_argument("--options", type=json.loads, default={}, help="the engine's, as JSON")
     arguments, loads = parse_loads(parser)
     folder = MODELS / arguments.model
-    folder.mkdir(parents=True, exist_ok=True)
     models.write_folder(arguments.model, folder)
     llm = ours.start(folder, arguments.options)
     for load in loads:

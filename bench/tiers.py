@@ -207,7 +207,6 @@ def main() -> None:
     args, runs = parse_arguments(), []
     pool = {"kv_cache_memory_bytes": int(args.pool_gib * GIB)}
     host = {"kv_offloading_size": args.host_gib}
-    (MODELS / args.model).mkdir(parents=True, exist_ok=True)
     models.write_folder(args.model, MODELS / args.model)
     for engine, run, options, all_cases in [
         ("pagedkv", run_pagedkv, pool | host, ["conversations", "first-token"]),

@@ -63,7 +63,6 @@ def main() -> None:
         if engine not in ("pagedkv", "vllm") and not models.has_decoder(name):
             continue  # "pagedkv" runs it in transformers' code, and modes are compared on Qwen3
         folder = MODELS / name
-        folder.mkdir(parents=True, exist_ok=True)
         models.write_folder(name, folder)
         # A process for each run, so that start-up is timed from nothing.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:

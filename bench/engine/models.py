@@ -169,6 +169,7 @@ def has_decoder(name: str) -> bool:
 
 
 def write_folder(name: str, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(CONFIGS[name]))
     text = CONFIGS[name].get("text_config", CONFIGS[name])
     _tokenizer(text["vocab_size"]).save(str(folder / "tokenizer.json"))
