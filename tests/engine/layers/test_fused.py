@@ -105,7 +105,7 @@ def test_skinny_products(random, num_tokens, hidden, inner, dtype, gated, bias):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("num_tokens", [2, 5, 8])
+@pytest.mark.parametrize("num_tokens", [2, 5, 8, 16])
 @pytest.mark.parametrize(
     ("hidden", "inner", "gated", "bias"),
     [
