@@ -25,7 +25,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=models.CONFIGS, default="Qwen3-0.6B")
     parser.add_argument("--options", type=json.loads, default={}, help="the engine's, as JSON")
-    arguments, loads = parse_loads(parser)
+    arguments, loads = parse_loads(parser, has_clients=False)
     folder = MODELS / arguments.model
     models.write_folder(arguments.model, folder)
     llm = ours.start(folder, arguments.options)

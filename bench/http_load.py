@@ -116,12 +116,16 @@ def _request(load: Load) -> bytes:
     ).encode()
 
 
-def parse_loads(parser: argparse.ArgumentParser) -> tuple[argparse.Namespace, list[Load]]:
+def parse_loads(
+    parser: argparse.ArgumentParser, *, has_clients: bool = True
+) -> tuple[argparse.Namespace, list[Load]]:
     """Add the flags for a load, and read the command line. The port is left at 0."""
     parser.add_argument("--streams", type=int, nargs="+", default=[256])
-    parser.add_argument("--chat", action="store_true", help="use /v1/chat/completions")
-    limits = {"rounds": MAX_ROUNDS, "processes": MAX_PROCESSES, "seconds": MAX_SECONDS}
-    limits |= {"tokens_in": 2**17, "tokens_out": 2**15}
+    parser.set_defaults(chat=False)
+    limits = {"rounds": MAX_ROUNDS, "tokens_in": 2**17, "tokens_out": 2**15}
+    if has_clients:
+        parser.add_argument("--chat", action="store_true", help="use /v1/chat/completions")
+        limits |= {"processes": MAX_PROCESSES, "seconds": MAX_SECONDS}
     for name in limits:
         flag = "--" + name.replace("_", "-")
         parser.add_argument(flag, type=int, default=Load._field_defaults[name])
