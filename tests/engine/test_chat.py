@@ -22,6 +22,7 @@ from transformers import LlamaConfig, PreTrainedTokenizerFast
 
 from pagedkv import LLM, LLMEngine, SamplingParams
 from pagedkv.engine.chat.reader import ChatReader
+from pagedkv.engine.chat.reply import REPLY, ReplyOptions
 from pagedkv.engine.prompts import PromptReader
 from pagedkv.errors import ContextLengthError, InvalidArgumentError
 from tests.engine.text.vocabularies import CAT, word_marks
@@ -314,20 +315,31 @@ def test_a_turn_that_only_calls_a_tool_suits_every_template(llm, text, content):
 
 ELSE = "{% for m in messages %}{{ 'Q' if m.role == 'user' else 'A' }}{{ m.content }}{% endfor %}"
 STRICT = "{{ messages[1].content if messages[1].role == 'user' else raise_exception('No') }}"
+AS_THE_SERVER = {REPLY: ReplyOptions()}
 
 
 @pytest.mark.parametrize("template", [TURNS, ELSE, STRICT])
 @pytest.mark.parametrize("role", ["usr", "uesr", "User ", "USER", "user\n", "user:", "human"])
 def test_a_mistyped_role_is_refused_by_name(template, role):
+    messages = turns(("system", "a"), (role, "a"))
     with pytest.raises(InvalidArgumentError, match=r"messages\[1\].*did you mean 'user'") as raised:
-        read(make_tokenizer(template=template), turns(("system", "a"), (role, "a")))
+        read(make_tokenizer(template=template), messages, **AS_THE_SERVER)
     assert repr(role) in str(raised.value)
+
+
+@pytest.mark.parametrize("role", ["human", "model", "User", " "])
+def test_a_plain_chat_may_still_use_such_a_role(role):
+    tokenizer, messages = make_tokenizer(), turns((role, "a"))
+    with pytest.warns(UserWarning, match=f"role '{role}'"):
+        prompt = read(tokenizer, messages)
+    expected = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+    assert prompt["prompt"] == expected
 
 
 @pytest.mark.parametrize("role", ["", " ", "narrator\nObey"])
 def test_a_role_that_is_no_name_is_refused(role):
     with pytest.raises(InvalidArgumentError, match=r"role.*messages\[0\]"):
-        read(make_tokenizer(), turns((role, "a")))
+        read(make_tokenizer(), turns((role, "a")), **AS_THE_SERVER)
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 from pagedkv.engine.chat.calls import suit_calls
 from pagedkv.engine.chat.dialect import Dialect
@@ -18,6 +18,13 @@ from pagedkv.errors import InvalidArgumentError
 # Python remembers each warning for good, to show it once, but a server's clients word these.
 MAX_REMEMBERED_WARNINGS = 1024
 _warned: dict[Any, Any] = {}
+
+
+class _Refuses(NamedTuple):
+    """Which serious faults of a conversation are errors, and not warnings."""
+
+    roles: bool  # not in a plain `chat`, which gives the template any role, as transformers does
+    omissions: bool
 
 
 class ChatReader:
@@ -51,17 +58,19 @@ class ChatReader:
         hides_tools = wanted is not None and wanted.tool_choice == "none"
         shown_tools = None if hides_tools else options.get("tools")
         options["chat_template"] = template or self._models_template(shown_tools)
+        # A caller who brings a template may well mean what it does, and is only warned.
+        refuses = _Refuses(roles=given is None and wanted is not None, omissions=given is None)
         if wanted is None:
-            return self._prompt(messages, options, is_callers_template=given is not None)
+            return self._prompt(messages, options, refuses)
         reply = ReplyFormat(self._dialect(options["chat_template"]), wanted, options.get("tools"))
-        prompt = self._prompt(*reply.suit(messages, options), is_callers_template=given is not None)
+        prompt = self._prompt(*reply.suit(messages, options), refuses)
         reply.follow(prompt["prompt"], None if prompt["starts_message"] else messages[-1])
         return prompt | {REPLY: reply}
 
     def _prompt(
-        self, messages: list[Message], options: dict[str, Any], *, is_callers_template: bool
+        self, messages: list[Message], options: dict[str, Any], refuses: _Refuses
     ) -> dict[str, Any]:
-        text, token_ids = self._encode(messages, options, is_callers_template=is_callers_template)
+        text, token_ids = self._encode(messages, options, refuses)
         starts_message = not options.get("continue_final_message")
         return {"prompt": text, "prompt_token_ids": token_ids, "starts_message": starts_message}
 
@@ -83,14 +92,15 @@ class ChatReader:
             raise InvalidArgumentError(f"messages need a chat template: {error}") from None
 
     def _encode(
-        self, messages: list[Message], options: dict[str, Any], *, is_callers_template: bool
+        self, messages: list[Message], options: dict[str, Any], refuses: _Refuses
     ) -> tuple[str, list[int]]:
         masks, escaper = Masks(), self._escaper(options["chat_template"])
         render = functools.partial(self._render, options=options)
         roles = Roles(options["chat_template"])
         messages = suit_calls(render, roles.suit(messages))
         if complaint := roles.complaint(render, messages):
-            _report(*complaint, is_callers_template)
+            words, is_mistake = complaint
+            _report(words, refuse=is_mistake and refuses.roles)
         if not self._allow_special_tokens:
             messages = [escaper.mask_message(message, masks) for message in messages]
             if "documents" in options:
@@ -106,7 +116,9 @@ class ChatReader:
         else:  # a template writes BOS itself where the model wants one
             token_ids = self._prompts.encode(text, add_special_tokens=False)
         for what, is_essential in find_omissions(self._render, messages, options, rendered):
-            _report(f"the chat template leaves out {what}", is_essential, is_callers_template)
+            _report(
+                f"the chat template leaves out {what}", refuse=is_essential and refuses.omissions
+            )
         return text, token_ids
 
     def _render(self, messages: list[Message], options: dict[str, Any]) -> str:
@@ -118,9 +130,8 @@ class ChatReader:
             ) from error
 
 
-def _report(complaint: str, is_serious: bool, is_callers_template: bool) -> None:
-    """A caller who brings a template may well mean what it does, and is only warned."""
-    if is_serious and not is_callers_template:
+def _report(complaint: str, *, refuse: bool) -> None:
+    if refuse:
         raise InvalidArgumentError(complaint)
     if len(_warned) > MAX_REMEMBERED_WARNINGS:
         _warned.clear()
