@@ -58,6 +58,10 @@ CASES = [
     ("thinking", f"Hm</think>{hermes(*NOW)}", "Hm", None, [NOW]),
     ("thinking", "<think>Hm</think>Yes", "Hm", "Yes", []),
     ("no_tools", hermes(*OSLO), None, None, [OSLO]),
+    ("openai", "No.<|end|><|start|>assistant<|channel|>final<|message|>Hi", None, "No.\nHi", []),
+    ("openai", "No. <|channel|>final<|message|>Hi", None, "No. Hi", []),
+    ("openai", "<|channel|>final No<|end|>" + ANALYSIS, "Hm", "<|channel|>final No", []),
+    ("openai", "So <|channel|>commentary to=functions.now<|message|>{}", None, "So", [NOW]),
     ("qwen3_xml", xml(city=7, days=7), None, None, [("weather", '{"city": "7", "days": 7}')]),
     (
         "qwen3_xml",

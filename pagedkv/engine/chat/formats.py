@@ -20,6 +20,7 @@ END, CALL, RETURN = "<|end|>", "<|call|>", "<|return|>"
 _NAME = re.compile(NAME_CHARACTERS + "*")
 _SEPARATOR = re.compile(r"[\s;,]*")
 _RECIPIENT = re.compile(rf"\bto=(?:functions\.)?({NAME_CHARACTERS}+)")
+_HEADER_START = re.compile(r"<\|start\|>|<\|channel\|>|\bto=|\Z")
 _CUT_HEADER = re.compile(r"(<\|start\|>\w*)?(<\|channel\|>\w*)?")
 
 
@@ -95,10 +96,17 @@ def read_mistral(source: Source, out: Writer, tools: Tools) -> Waiting[None]:
 def read_harmony(source: Source, out: Writer, tools: Tools) -> Waiting[None]:
     """A series of messages, each with a header that says whom it is for."""
     while (yield from source.peek()):
-        header, marker = yield from source.collect((MESSAGE,))
-        if not marker:
+        header, marker = yield from source.collect((MESSAGE, END, CALL, RETURN))
+        if marker != MESSAGE:  # what is not followed by a message was no header
             out.content("" if _CUT_HEADER.fullmatch(header) else header)
-            return
+            if marker:
+                out.content("\n")
+                out.marker()
+            continue
+        stray = _HEADER_START.split(header, maxsplit=1)[0]
+        if stray.strip():
+            out.content(stray)
+            header = header.removeprefix(stray)
         recipient = _RECIPIENT.search(header)
         if recipient and recipient[1] != "assistant":
             body, end = yield from source.collect((END, CALL, RETURN))
