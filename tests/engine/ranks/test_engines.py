@@ -154,6 +154,12 @@ def test_ranks_that_the_engine_starts(models, kind, size):
 
 
 @pytest.mark.slow
+def test_eight_ranks(models):
+    folder, expected = models["dense"]
+    check.compare(check.run(folder, tensor_parallel_size=8, **CPU), expected)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [2, 4])
 def test_ranks_that_torchrun_starts(models, size, tmp_path):
     folders, expected = zip(*models.values(), strict=True)
