@@ -42,7 +42,7 @@ def tool_loop(client, stream):
             return events.get_final_completion().choices[0]
 
     tools = [openai.pydantic_function_tool(Weather)]
-    first = ask(QUESTION, tools=tools, tool_choice="required", parallel_tool_calls=False)
+    first = ask(QUESTION, tools=tools, tool_choice="required")
     [call] = first.message.tool_calls
     assert isinstance(call.function.parsed_arguments, Weather)
     assert first.finish_reason == "tool_calls"

@@ -4,18 +4,14 @@ import dataclasses
 import json
 import re
 from collections.abc import Sequence
-from typing import Any
 
-from pagedkv.engine.chat import formats
+from pagedkv.engine.chat import formats, lenient
 from pagedkv.engine.chat.dialect import SHORT_ID_LENGTH, Dialect
 from pagedkv.engine.chat.formats import Tags
 from pagedkv.engine.chat.tools import Tool
 from pagedkv.engine.structured.params import ANSWER, JSON_LAYOUT, StructuredOutputsParams, json_text
 
 _ANY = "/(?s:.*)/"
-_LENIENT = {"lenient": True, "coerce_one_of": True}  # skips the keywords that it cannot enforce
-# Look-around, back-references and word boundaries, which it refuses even then.
-_BEYOND_ITS_PATTERNS = re.compile(r"\(\?<?[=!]|\\[1-9bBk]")
 
 
 class ReplyGrammar:
@@ -94,10 +90,10 @@ class ReplyGrammar:
         """A tool's name, `gap`, and arguments that suit that tool."""
         options = []
         for tool in tools:
-            layout = JSON_LAYOUT if tool.is_strict else JSON_LAYOUT | _LENIENT
+            layout = JSON_LAYOUT if tool.is_strict else JSON_LAYOUT | lenient.OPTIONS
             schema = {**tool.parameters, "type": "object", "x-guidance": layout}
             if not tool.is_strict:
-                schema = json.loads(json_text(schema), object_hook=_without_hard_pattern)
+                schema = lenient.relaxed(schema)
             arguments = self._define("arguments", f"%json {json_text(schema)}")
             options.append(f"{json.dumps(quote + tool.name + quote)} {gap} {arguments}")
         return self._define("named", " | ".join(options))
@@ -123,12 +119,6 @@ class ReplyGrammar:
         name = f"{kind}_{len(self._rules)}"
         self._rules.append(f"{name}{options}: {body}")
         return name
-
-
-def _without_hard_pattern(schema: dict[str, Any]) -> dict[str, Any]:
-    if isinstance(pattern := schema.get("pattern"), str) and _BEYOND_ITS_PATTERNS.search(pattern):
-        del schema["pattern"]
-    return schema
 
 
 def _pattern(marker: str) -> str:

@@ -60,6 +60,8 @@ class ReplyFormat:
         self.dialect = dialect
         self.tools = {tool.name: tool for tool in allowed}
         may_be_many = options.parallel_tool_calls and not names_one(options.tool_choice)
+        if may_be_many and self.must_call and not dialect.shows_tools:
+            may_be_many = False  # a model that never learnt tools repeats its call without end
         self.max_calls = math.inf if may_be_many else 1
         self.is_parsed = bool(offered or options.answer or options.reasoning_parser)
         self.tags = _TAGS.get(options.reasoning_parser or "", dialect.thinking_tags)

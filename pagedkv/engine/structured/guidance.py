@@ -12,6 +12,8 @@ MAX_CAUSE_LENGTH = 500
 # Or fixed text is held to the tokenizer's own ids, which are no text if it spells a control token.
 _NO_FORCING = '%llguidance {"no_forcing": true}\n'
 _NOT_THE_CAUSE = re.compile(r"<backtrace>.*|<non-verbose/>", re.DOTALL)
+# A schema's fault, between a place in the grammar around it and that grammar's numbered lines.
+_IN_A_SCHEMA = re.compile(r"failed to compile JSON schema: .*?(?=\n *\d+ \| |\Z)", re.DOTALL)
 
 
 class TokenizerSource(NamedTuple):
@@ -55,5 +57,7 @@ def start_matcher(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
 
 
 def cause_in(message: str) -> str:
+    if fault := _IN_A_SCHEMA.search(message):
+        message = fault[0]
     cause = _NOT_THE_CAUSE.sub("", message).strip()[:MAX_CAUSE_LENGTH]
     return "no text fits it" if cause.startswith("NoExtension") else cause

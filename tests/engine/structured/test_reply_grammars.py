@@ -77,6 +77,14 @@ def test_a_named_function_is_called_exactly_once():
         assert loop.takes(wanted, f"{hermes(*NOW)}\n{hermes(*NOW)}") == (choice is allowed)
 
 
+def test_a_model_that_knows_no_tools_makes_one_required_call():
+    """SmolLM2 would repeat it until the context is full."""
+    loop = loop_of("no_tools")
+    wanted = reply_format("no_tools", tool_choice="required").structured_outputs()
+    assert loop.takes(wanted, hermes(*NOW))
+    assert not loop.takes(wanted, f"{hermes(*NOW)}\n{hermes(*NOW)}")
+
+
 def mistral(name, arguments):
     return f"[TOOL_CALLS]{name}[ARGS]{arguments}"
 
@@ -153,6 +161,17 @@ def test_there_is_no_thinking_once_the_prompt_has_ended_it(answer):
         ({"type": "string", "pattern": r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"}, '"1.5"', "look-around"),
         ({"type": "string", "pattern": r"(a)\1"}, '"aa"', "backreferences"),
         ({"type": "string", "pattern": r"\ba"}, '"a"', "lookarounds"),
+        ({"type": "string", "pattern": r"^a\Z"}, '"a"', "escape"),
+        ({"type": "string", "pattern": "^[^]$"}, '"a"', "character class"),
+        (
+            {"patternProperties": {"^(?!x)a$": {}}, "additionalProperties": False},
+            '{"a": 1}',
+            "look",
+        ),
+        # As Go and Java describe their numbers.
+        ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, "-1", "integer range"),
+        ({"items": {"type": "number", "maximum": 3.4e38}}, "[1.5]", "float range"),
+        ({"anyOf": [{"type": "number", "minimum": 5e-324}]}, "1.5", "regex"),
     ],
 )
 def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(schema, value, cause):
@@ -162,5 +181,16 @@ def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(schema, value
     wanted = reply_format("hermes", lax, tool_choice="required").structured_outputs()
     assert loop.takes(wanted, hermes("f", f'{{"a": {value}, "pattern": "b"}}'))
     assert not loop.takes(wanted, hermes("f", f'{{"a": {value}, "pattern": "c"}}'))
-    with pytest.raises(GrammarError, match=cause):
+    with pytest.raises(GrammarError, match=cause) as raised:
         loop.takes(reply_format("hermes", [strict]).structured_outputs(), "")
+    assert "start:" not in str(raised.value)  # the grammar around the schema is ours
+
+
+@pytest.mark.parametrize("name", ["a", "const", "properties"])
+def test_a_lax_tools_data_is_not_taken_for_a_schema(name):
+    data = {"pattern": r"\bx"}
+    for schema, value in ({"const": data}, data), ({"enum": [data]}, data), (data, "a"):
+        lax = [{"name": "f", "parameters": {"properties": {name: schema}}}]
+        wanted = reply_format("hermes", lax, tool_choice="required").structured_outputs()
+        text = json.dumps({name: value})
+        assert loop_of("hermes").takes(wanted, hermes("f", text))
