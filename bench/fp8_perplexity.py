@@ -18,7 +18,7 @@ from unittest import mock
 from torch import Tensor
 from torch.nn import functional
 
-from bench.engine.perplexity import LENGTH, MODEL, TOPICS
+from bench.manual import LENGTH, MODEL, TOPICS
 from pagedkv import LLM, SamplingParams
 from pagedkv.engine import assembly
 from pagedkv.engine.layers import reference

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bench.engine.perplexity import LENGTH, MODEL, TOPICS
+from bench.manual import LENGTH, MODEL, TOPICS
 from pagedkv.attention.backends.torch_sampled import sampled_softmax
 from pagedkv.attention.call import Sampling
 from pagedkv.engine.layers import Rope, rope_and_write_kv
