@@ -1,5 +1,7 @@
 """Several ranks answer as one does, started by the engine or by torchrun."""
 
+import contextlib
+import http.client
 import json
 import os
 import signal
@@ -32,6 +34,15 @@ CPU = {"device": "cpu"}
 
 def tokens(llm, prompt="A cache is", params=GREEDY):
     return llm.generate([prompt], params, use_tqdm=False)[0].outputs[0].token_ids
+
+
+def complete(url, body):
+    request = urllib.request.Request(
+        url.removesuffix("/v1") + "/v1/completions",
+        json.dumps(body).encode(),
+        {"content-type": "application/json"},
+    )
+    return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request)
 
 
 class EmptyStore(dict):
@@ -248,15 +259,15 @@ def test_the_server_under_torchrun_until_a_rank_is_killed():
         ranks = sorted(agent.children(), key=lambda each: each.environ()["RANK"])
         assert {each.ip for each in processes.listening([agent, *ranks])} == {"127.0.0.1"}
         body = {"model": "toy", "prompt": "A cache is", "temperature": 0, "max_tokens": 12}
-        request = urllib.request.Request(
-            url.removesuffix("/v1") + "/v1/completions",
-            json.dumps(body).encode(),
-            {"content-type": "application/json"},
-        )
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as reply:
+        with complete(url, body) as reply:
             text = json.load(reply)["choices"][0]["text"]
         assert text == LLM("toy", **CPU).generate(body["prompt"], GREEDY)[0].outputs[0].text
-        ranks[1].kill()
+        with complete(url, body | {"max_tokens": 900, "ignore_eos": True, "stream": True}) as reply:
+            reply.readline()
+            ranks[1].kill()
+            # torchrun may end rank 0 before it has sent the error.
+            with contextlib.suppress(http.client.IncompleteRead, ConnectionError):
+                assert b"rank 1" in reply.read()
         agent.communicate(timeout=processes.PATIENCE)
         assert agent.returncode
         processes.wait_until_gone(ranks)
