@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import os
 import queue
 import threading
 import weakref
@@ -20,7 +19,6 @@ from pagedkv.errors import ConstraintError, EngineStoppedError, GrammarError
 MAX_COMPILE_SECONDS = 5.0
 NUM_CACHED = 256
 NUM_COMPILERS = 2  # so that one slow grammar holds up no other
-MAX_MASK_THREADS = 8
 
 
 class Grammar:
@@ -129,4 +127,4 @@ def _pass_on(future: Future[Grammar], job: Future[Grammar]) -> None:
 
 @functools.cache
 def _mask_threads() -> LLExecutor:
-    return LLExecutor(min(MAX_MASK_THREADS, os.cpu_count() or 1))
+    return LLExecutor()  # four fifths of the cores that the process may use, and at most 32
