@@ -17,8 +17,9 @@ from pagedkv.commands.engine_options import (
 from pagedkv.errors import InvalidArgumentError, PagedKVError
 
 API_KEY_VARIABLE = "PAGEDKV_API_KEY"
-# By default, a burst of requests has the collector walk those in flight again and again.
-GC_THRESHOLDS = (10_000, 2, 2)
+# Requests leave no cycles, but by default a burst of them has the collector walk those in flight
+# again and again, while the GPU waits. A stream has about a hundred objects.
+GC_THRESHOLDS = (50_000, 10, 10)
 _LIBRARIES = ("fastapi", "prometheus_client", "uvicorn")
 _FLAGS: dict[str, tuple[type, str]] = {
     "host": (str, "address to listen on (default: %(default)s)"),

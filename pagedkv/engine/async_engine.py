@@ -10,7 +10,7 @@ import functools
 import os
 import uuid
 import weakref
-from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from pagedkv.cache.events import KVEvent
@@ -242,17 +242,18 @@ class AsyncLLMEngine(FromEngineArgs):
     async def _ask(self, question: Callable[[], Result]) -> Result:
         return await asyncio.wrap_future(self._worker.ask(question))
 
-    async def _in_thread(self, function: Callable[[], Result], size: int) -> Result:
+    def _in_thread(self, function: Callable[[], Result], size: int) -> Awaitable[Result]:
+        """No variable may hold the future: with its error's traceback, that would be a cycle."""
+
         def run() -> Result:
             self._worker.check_health()  # so that a shutdown need not wait for a backlog
             return function()
 
         try:
-            future = self._tokenizers.submit(run, size)
+            return asyncio.wrap_future(self._tokenizers.submit(run, size))
         except RuntimeError:  # the pool has been shut down
             self._worker.check_health()
             raise
-        return await asyncio.wrap_future(future)
 
     def _make_requests(
         self, prompts: Mapping[str, PromptType], params: SamplingParams, priority: int

@@ -25,7 +25,7 @@ class OutputStream:
     ) -> None:
         self.pause = Pause()  # shared with the requests
         self._is_delta = is_delta
-        self._on_close = on_close
+        self._on_close: Callable[[], object] | None = on_close
         self._lock = threading.Lock()
         self._num_unfinished = num_requests
         self._unread: collections.OrderedDict[str, _Unread] = collections.OrderedDict()
@@ -69,9 +69,10 @@ class OutputStream:
             was_running, self._num_unfinished = self._num_unfinished > 0, 0
             self._unread.clear()
             waiter = self._take_waiter()
+            on_close, self._on_close = self._on_close, None  # it refers back to this stream
         wake([waiter])
-        if was_running:
-            self._on_close()
+        if was_running and on_close is not None:
+            on_close()
 
     def put(self, output: RequestOutput) -> Waiter | None:
         """For the engine, which passes the result to `wake`."""

@@ -1,5 +1,6 @@
 """Send a reply as it is generated, for as long as the client listens."""
 
+import copy
 from collections.abc import Awaitable, Callable
 
 from fastapi import Request, Response
@@ -64,7 +65,7 @@ class Delivery(Response):
 
     async def _note(self, output: RequestOutput) -> None:
         if output.error is not None:
-            raise output.error
+            raise copy.copy(output.error)  # the original's traceback would refer back to `output`
         self._stopwatch.observe(output)
         await self._reply.note(output)
 

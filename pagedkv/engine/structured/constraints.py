@@ -165,7 +165,7 @@ def _is_list(value: Any) -> bool:
 
 def _as_failure(error: Exception) -> ConstraintError:
     if isinstance(error, ConstraintError):
-        return error
+        return error.with_traceback(None)  # whose frames would keep the step's tensors alive
     failure = ConstraintError(f"the constraint has raised {type(error).__name__}: {error}")
     failure.__cause__ = error
     return failure
