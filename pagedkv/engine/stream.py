@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterable
 
 from pagedkv.engine.outputs import CompletionOutput, Pause, RequestOutput
-from pagedkv.errors import EngineStoppedError
+from pagedkv.errors import EngineStoppedError, PagedKVError
 
 Waiter = asyncio.Future[None]
 
@@ -108,9 +108,9 @@ def wake(waiters: Iterable[Waiter | None]) -> None:
             loop.call_soon_threadsafe(_resolve, group)
 
 
-def copy_of(error: EngineStoppedError) -> EngineStoppedError:
+def copy_of(error: PagedKVError) -> PagedKVError:
     """One exception raised again and again would collect the frames of all who saw it."""
-    copy = EngineStoppedError(*error.args)
+    copy = type(error)(*error.args)
     copy.__cause__ = error.__cause__
     return copy
 

@@ -1,6 +1,5 @@
 """Send a reply as it is generated, for as long as the client listens."""
 
-import copy
 from collections.abc import Awaitable, Callable
 
 from fastapi import Request, Response
@@ -8,7 +7,7 @@ from fastapi.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from pagedkv.engine.outputs import RequestOutput
-from pagedkv.engine.stream import OutputStream
+from pagedkv.engine.stream import OutputStream, copy_of
 from pagedkv.errors import ConstraintError, EngineStoppedError
 from pagedkv.server.encoding import in_slices, to_json
 from pagedkv.server.errors import error_response
@@ -65,7 +64,7 @@ class Delivery(Response):
 
     async def _note(self, output: RequestOutput) -> None:
         if output.error is not None:
-            raise copy.copy(output.error)  # the original's traceback would refer back to `output`
+            raise copy_of(output.error)  # the original's traceback would refer back to `output`
         self._stopwatch.observe(output)
         await self._reply.note(output)
 
