@@ -175,7 +175,8 @@ def make_cases(count: int, device: str) -> list[Case]:
 
 
 def soak(server: RunningServer, cases: list[Case], num_requests: int, concurrency: int) -> Report:
-    process = psutil.Process(server.process.pid)
+    parent = psutil.Process(server.process.pid)
+    processes = [parent, *parent.children()]  # the engine's, and the one for HTTP
     outcomes: collections.Counter[str] = collections.Counter()
     memory_mib, start = [], time.perf_counter()
     with ThreadPoolExecutor(concurrency) as pool:
@@ -183,7 +184,7 @@ def soak(server: RunningServer, cases: list[Case], num_requests: int, concurrenc
         for tenth in range(1, 11):
             count = num_requests * tenth // 10 - outcomes.total()
             outcomes.update(itertools.islice(results, count))
-            memory_mib.append(process.memory_info().rss / 2**20)
+            memory_mib.append(sum(each.memory_info().rss for each in processes) / 2**20)
     seconds = time.perf_counter() - start
     return Report(dict(outcomes), _settled_metrics(server), memory_mib, seconds)
 

@@ -1,7 +1,8 @@
 """Serve a model over HTTP, with OpenAI's API."""
 
 import argparse
-import gc
+import contextlib
+import functools
 import importlib.util
 import os
 import secrets
@@ -17,9 +18,6 @@ from pagedkv.commands.engine_options import (
 from pagedkv.errors import InvalidArgumentError, PagedKVError
 
 API_KEY_VARIABLE = "PAGEDKV_API_KEY"
-# Requests leave no cycles, but by default a burst of them has the collector walk those in flight
-# again and again, while the GPU waits. A stream has about a hundred objects.
-GC_THRESHOLDS = (50_000, 10, 10)
 _LIBRARIES = ("fastapi", "prometheus_client", "uvicorn")
 _FLAGS: dict[str, tuple[type, str]] = {
     "host": (str, "address to listen on (default: %(default)s)"),
@@ -35,6 +33,7 @@ _FLAGS: dict[str, tuple[type, str]] = {
     "reasoning_parser": (str, "auto, or a format: always give thinking apart from the content"),
     "shutdown_timeout": (int, "seconds that requests get after SIGTERM (default: %(default)s)"),
     "access_log": (bool, "print a line for each request (default: on)"),
+    "http_process": (bool, "handle HTTP in a second process (default: on, except on Windows)"),
 }
 
 
@@ -48,12 +47,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"require this bearer token for all work (default: ${API_KEY_VARIABLE})",
     )
     parser.set_defaults(host="127.0.0.1", port=8000, shutdown_timeout=30, access_log=True)
+    parser.set_defaults(http_process=os.name == "posix")
     add_engine_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     if arguments.shutdown_timeout < 0:
         raise InvalidArgumentError("--shutdown-timeout must not be negative")
+    if arguments.http_process and os.name != "posix":
+        raise InvalidArgumentError("--http-process is not supported on Windows")
     if arguments.model_name and arguments.model not in (DEFAULT_MODEL, arguments.model_name):
         raise InvalidArgumentError("give MODEL or --model, not both")
     if missing := [name for name in _LIBRARIES if importlib.util.find_spec(name) is None]:
@@ -62,7 +64,8 @@ def run(arguments: argparse.Namespace) -> int:
     from pagedkv.engine.async_engine import AsyncLLMEngine
     from pagedkv.engine.chat.reply import ReplyOptions
     from pagedkv.server.app import check_settings, create_app
-    from pagedkv.server.serving import BACKLOG, Server, bind, make_room_for, url_of
+    from pagedkv.server.process.parent import HTTPProcess
+    from pagedkv.server.serving import Server, bind, make_room_for, url_of
 
     model = arguments.model if arguments.model_name is None else arguments.model_name
     name = arguments.served_model_name or model
@@ -76,27 +79,23 @@ def run(arguments: argparse.Namespace) -> int:
     ReplyOptions(**parsers)
     if arguments.max_cache_ttl and options.get("enable_prefix_caching") is False:
         raise InvalidArgumentError("--max-cache-ttl needs prefix caching")
-    max_connections = make_room_for(arguments.max_connections)
-    with bind(arguments.host, arguments.port) as listener:
+    app_options = {"model_name": name, **settings, **parsers}
+    server_options = given_flags(arguments, ["upload_timeout", "access_log"])
+    server_options["drain_seconds"] = arguments.shutdown_timeout
+    server_options["max_connections"] = make_room_for(arguments.max_connections)
+    with bind(arguments.host, arguments.port) as listener, contextlib.ExitStack() as cleanup:
+        line = f"pagedkv: serving {name} on {url_of(listener)}"
+        announce = functools.partial(print, line, file=sys.stderr, flush=True)
+        if arguments.http_process:
+            child = cleanup.enter_context(contextlib.closing(HTTPProcess(listener)))
         # With the default seed, replicas and restarts would all draw the same samples.
         engine = AsyncLLMEngine(model, seed=secrets.randbits(63), **options)
-        try:
-            server = Server(
-                create_app(engine, name, **settings, **parsers),
-                engine,
-                drain_seconds=arguments.shutdown_timeout,
-                access_log=arguments.access_log,
-                max_connections=max_connections,
-                **given_flags(arguments, ["upload_timeout"]),
-            )
-            server.stop_on_sigterm()
-            # Or else each full collection walks all of torch and transformers, while streams wait.
-            gc.collect()
-            gc.freeze()
-            gc.set_threshold(*GC_THRESHOLDS)
-            listener.listen(BACKLOG)
-            print(f"pagedkv: serving {name} on {url_of(listener)}", file=sys.stderr, flush=True)
+        cleanup.callback(engine.shutdown)
+        if arguments.http_process:
+            child.serve(engine, app_options, server_options, announce)
+        else:
+            server = Server(create_app(engine, **app_options), engine, **server_options)
+            server.prepare(listener)
+            announce()
             server.run([listener])
-        finally:
-            engine.shutdown()
     return 0

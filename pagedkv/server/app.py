@@ -15,10 +15,9 @@ from fastapi import Depends, FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from starlette.requests import ClientDisconnect
 
-from pagedkv.engine.async_engine import AsyncLLMEngine
 from pagedkv.engine.chat.reply import REPLY, ReplyFormat, ReplyOptions
 from pagedkv.engine.checks import is_integer, is_number
-from pagedkv.engine.sampling import SamplingParams
+from pagedkv.engine.sampling.params import is_default
 from pagedkv.engine.text.vocabulary import Vocabulary
 from pagedkv.errors import InvalidArgumentError
 from pagedkv.server.bodies import Addressed, Body, ChatBody, CompletionBody, Conversation, parse
@@ -30,6 +29,7 @@ from pagedkv.server.pins import PromptPins
 from pagedkv.server.replies import ChatReply, CompletionReply, Reply
 from pagedkv.server.responses.body import ResponseBody
 from pagedkv.server.responses.reply import ResponseReply
+from pagedkv.server.served import ServedEngine
 from pagedkv.server.tokens import DetokenizeBody, TokenizeBody, Tokens
 from pagedkv.server.watching import until
 
@@ -41,7 +41,7 @@ AnyBody = TypeVar("AnyBody", bound=Addressed)
 
 
 def create_app(
-    engine: AsyncLLMEngine,
+    engine: ServedEngine,
     model_name: str,
     *,
     api_key: str | None = None,
@@ -51,8 +51,8 @@ def create_app(
     reasoning_parser: str | None = None,
     max_cache_ttl: float = 0,
 ) -> FastAPI:
-    """An ASGI app that serves `engine` as `model_name`. Shutting the engine down is up to you."""
-    if not isinstance(engine, AsyncLLMEngine):
+    """An ASGI app that serves an `AsyncLLMEngine`. Shutting the engine down is up to you."""
+    if not isinstance(engine, ServedEngine):
         raise InvalidArgumentError(f"engine must be an AsyncLLMEngine, not {type(engine).__name__}")
     check_settings(
         model_name,
@@ -110,7 +110,7 @@ def check_settings(
 class _Routes:
     def __init__(
         self,
-        engine: AsyncLLMEngine,
+        engine: ServedEngine,
         model_name: str,
         api_key: str | None,
         max_body_bytes: int,
@@ -236,7 +236,7 @@ class _Routes:
             raise Refusal(404, message, param="model", code="model_not_found")
 
 
-async def _failure(engine: AsyncLLMEngine) -> None:
+async def _failure(engine: ServedEngine) -> None:
     """Raise the engine's error once it stops. It tells only the requests that it has."""
     while True:
         await asyncio.sleep(HEALTH_POLL_SECONDS)
@@ -269,10 +269,10 @@ async def read_bytes(request: Request, limit: int, seconds: float) -> bytes:
     return bytes(data)
 
 
-def _checkpoints_max_tokens(engine: AsyncLLMEngine) -> int | None:
+def _checkpoints_max_tokens(engine: ServedEngine) -> int | None:
     """The limit that `generation_config="auto"` has read, if any. Even a 16 from there counts."""
     count = engine.get_default_sampling_params().max_tokens
-    return None if count is SamplingParams().max_tokens else count  # that 16 is a marked object
+    return None if is_default(count) else count
 
 
 def _template_arguments(tokenizer: Any) -> set[str]:

@@ -8,8 +8,8 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from pagedkv.engine.async_engine import AsyncLLMEngine
 from pagedkv.engine.outputs import RequestOutput
+from pagedkv.server.served import ServedEngine
 
 PREFIX = "pagedkv:"
 LABEL = "model_name"
@@ -20,7 +20,7 @@ TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
 class Metrics(Collector):
     """One app's metrics, in a registry of their own."""
 
-    def __init__(self, engine: AsyncLLMEngine, model_name: str) -> None:
+    def __init__(self, engine: ServedEngine, model_name: str) -> None:
         self._engine = engine
         self._model_name = model_name
         self.registry = CollectorRegistry()

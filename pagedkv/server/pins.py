@@ -3,20 +3,19 @@
 import contextlib
 from collections.abc import Iterable
 
-from pagedkv.cache.pins import Pin
-from pagedkv.engine.async_engine import AsyncLLMEngine
 from pagedkv.engine.prompts import PromptType
 from pagedkv.errors import PagedKVError
 from pagedkv.server.errors import Refusal
+from pagedkv.server.served import ServedEngine, ServedPin
 
 MAX_PINS = 1024  # those on one prefix take no more blocks, but the engine walks through them all
 
 
 class PromptPins:
-    def __init__(self, engine: AsyncLLMEngine, max_seconds: float) -> None:
+    def __init__(self, engine: ServedEngine, max_seconds: float) -> None:
         self._engine = engine
         self._max_seconds = max_seconds
-        self._pins: list[Pin] = []
+        self._pins: list[ServedPin] = []
 
     def check(self, seconds: float) -> None:
         if not self._max_seconds:

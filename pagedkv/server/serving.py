@@ -1,6 +1,7 @@
 """Run an app under uvicorn until a signal comes, then let its requests finish."""
 
 import asyncio
+import gc
 import signal
 import socket
 import sys
@@ -11,10 +12,10 @@ from types import FrameType
 import uvicorn
 from fastapi import FastAPI
 
-from pagedkv.engine.async_engine import AsyncLLMEngine
 from pagedkv.errors import InvalidArgumentError
 from pagedkv.server.app import DEFAULT_UPLOAD_TIMEOUT
 from pagedkv.server.connections import limited_protocol
+from pagedkv.server.served import ServedEngine
 
 BACKLOG = 2048
 DEFAULT_MAX_CONNECTIONS = 8192  # twice the default queue, so that idle ones leave it room
@@ -22,6 +23,9 @@ SPARE_FILES = 256  # the fewest that are left for the model, the logs and refusa
 FAREWELL_SECONDS = 5  # for telling the clients of requests that were cut short
 # Longer than the 5 s for which OpenAI's client keeps a connection, so it never finds one closing.
 KEEP_ALIVE_SECONDS = 75
+# Requests leave no cycles, but by default a burst of them has the collector walk those in flight
+# again and again, while the GPU waits. A stream has about a hundred objects.
+GC_THRESHOLDS = (50_000, 10, 10)
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -68,6 +72,13 @@ def make_room_for(max_connections: int | None) -> int:
     return count
 
 
+def collect_seldom() -> None:
+    """For a process that has loaded all that it needs."""
+    gc.collect()
+    gc.freeze()  # or each full collection walks all of torch and transformers, while streams wait
+    gc.set_threshold(*GC_THRESHOLDS)
+
+
 def url_of(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
@@ -79,7 +90,7 @@ class Server(uvicorn.Server):
     def __init__(
         self,
         app: FastAPI,
-        engine: AsyncLLMEngine,
+        engine: ServedEngine,
         *,
         drain_seconds: int,
         access_log: bool,
@@ -101,9 +112,19 @@ class Server(uvicorn.Server):
         self._drain_seconds = drain_seconds
         self._is_hurried = False
 
+    def prepare(self, listener: socket.socket) -> None:
+        """Make the process this server's, and take connections. `run` comes next."""
+        self.stop_on_sigterm()
+        collect_seldom()
+        listener.listen(BACKLOG)
+
     def stop_on_sigterm(self) -> None:
         """uvicorn raises a signal again once it has drained, which by default ends the process."""
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "should_exit", True))
+
+    def stop_now(self) -> None:
+        """Stop with no time for draining."""
+        self.should_exit = self._is_hurried = True
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """A second Ctrl-C ends the drain. uvicorn's way, with tracebacks, is left for a third."""

@@ -41,9 +41,15 @@ class ChatReader:
         self._tokenizer = tokenizer
         self._prompts = prompts
         self._allow_special_tokens = allow_special_tokens
-        self._escaper = functools.lru_cache(maxsize=8)(functools.partial(Escaper, tokenizer))
-        self._dialect = functools.lru_cache(maxsize=8)(functools.partial(Dialect, tokenizer))
         self._template = None if chat_template is None else self._read_template(chat_template)
+        self._start_caches()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_escaper": None, "_dialect": None}  # caches cannot be pickled
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start_caches()
 
     def read(self, messages: Any, chat_template_kwargs: Any) -> dict[str, Any]:
         """With `ReplyOptions` under the key `REPLY`, the result has a `ReplyFormat` there."""
@@ -66,6 +72,10 @@ class ChatReader:
         prompt = self._prompt(*reply.suit(messages, options), refuses)
         reply.follow(prompt["prompt"], None if prompt["starts_message"] else messages[-1])
         return prompt | {REPLY: reply}
+
+    def _start_caches(self) -> None:
+        self._escaper = functools.lru_cache(maxsize=8)(functools.partial(Escaper, self._tokenizer))
+        self._dialect = functools.lru_cache(maxsize=8)(functools.partial(Dialect, self._tokenizer))
 
     def _prompt(
         self, messages: list[Message], options: dict[str, Any], refuses: _Refuses

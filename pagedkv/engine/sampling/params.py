@@ -165,6 +165,11 @@ class SamplingParams:
             _refuse("output_kind", "a RequestOutputKind", self.output_kind)
 
 
+def is_default(value: object) -> bool:
+    """Whether an option was left out, as against given a value that equals its default."""
+    return isinstance(value, _Default)
+
+
 def own_copy(params: object) -> SamplingParams:
     if not isinstance(params, SamplingParams):
         _refuse("sampling_params", "a SamplingParams", params)
@@ -184,7 +189,7 @@ def checked_params(
     """
     params = own_copy(params)
     for name, value in (defaults or {}).items():
-        if isinstance(getattr(params, name), _Default):
+        if is_default(getattr(params, name)):
             setattr(params, name, max(value, params.min_tokens) if name == "max_tokens" else value)
     for name in ("stop_token_ids", "logit_bias"):
         largest = max(getattr(params, name) or (), default=0)

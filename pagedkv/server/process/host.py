@@ -1,0 +1,118 @@
+"""The engine's side of the link. Each call of the child's is a task, which it knows by a key."""
+
+import asyncio
+import contextlib
+import logging
+import socket
+import threading
+import time
+from collections.abc import Coroutine, Mapping
+from typing import Any
+
+from pagedkv.cache.pins import Pin
+from pagedkv.engine.async_engine import AsyncLLMEngine
+from pagedkv.engine.prompts import PromptType
+from pagedkv.engine.sampling import RequestOutputKind, SamplingParams
+from pagedkv.errors import EngineStoppedError, PagedKVError
+from pagedkv.server.pacing import Pace
+from pagedkv.server.process.link import Link, pack
+
+logger = logging.getLogger(__name__)
+
+REPORT_SECONDS = 0.1
+
+
+async def host(engine: AsyncLLMEngine, end: socket.socket) -> None:
+    """Do the child's calls until it has gone."""
+    link = await Link.open(end)
+    listener = _Host(engine, link)
+    reporting = asyncio.create_task(listener.keep_reporting())
+    try:
+        await link.listen(listener)
+    finally:
+        reporting.cancel()
+
+
+class _Host:
+    def __init__(self, engine: AsyncLLMEngine, link: Link) -> None:
+        self._engine = engine
+        self._link = link
+        self._pace = Pace()
+        self._tasks: dict[int, asyncio.Task[None]] = {}
+        self._pins: dict[int, Pin] = {}
+
+    async def keep_reporting(self) -> None:
+        while True:
+            await self._report()
+            await asyncio.sleep(REPORT_SECONDS)
+
+    def on_submit(
+        self, key: int, prompts: Mapping[str, PromptType], params: SamplingParams, priority: int
+    ) -> None:
+        self._start(key, self._relay(key, prompts, params, priority))
+
+    def on_pin(self, key: int, prompt: PromptType, ttl: float) -> None:
+        self._start(key, self._pin(key, prompt, ttl))
+
+    def on_cancel(self, key: int) -> None:
+        if (task := self._tasks.get(key)) is not None:
+            # A coroutine that is cancelled before its first turn would never be run.
+            asyncio.get_running_loop().call_soon(task.cancel)
+        elif (pin := self._pins.pop(key, None)) is not None:
+            pin.release()
+
+    def on_shutdown(self) -> None:
+        threading.Thread(target=self._engine.shutdown).start()  # it waits for a step
+
+    def _start(self, key: int, call: Coroutine[Any, Any, None]) -> None:
+        self._tasks[key] = asyncio.create_task(self._run(key, call))
+
+    async def _run(self, key: int, call: Coroutine[Any, Any, None]) -> None:
+        try:
+            await call
+        except asyncio.CancelledError:
+            pass  # or the task would keep its traceback, and so its request, until a collection
+        except PagedKVError as error:
+            await self._report()
+            self._link.send("error", key, error)
+        except Exception:
+            logger.exception("a request has failed")
+            self._link.send("error", key, PagedKVError("the engine's process has logged the cause"))
+        finally:
+            del self._tasks[key]
+
+    async def _relay(
+        self, key: int, prompts: Mapping[str, PromptType], params: SamplingParams, priority: int
+    ) -> None:
+        is_streamed = params.output_kind is RequestOutputKind.DELTA
+        with (
+            await self._engine.submit(prompts, params, priority=priority) as stream,
+            self._pace.counting(key) if is_streamed else contextlib.nullcontext(),
+        ):
+            self._link.send("answer", key, None)
+            unseen = set(prompts)
+            async for output in stream:
+                if (request_id := output.request_id) in unseen:
+                    unseen.remove(request_id)
+                    self._link.send(
+                        "prompt", key, request_id, output.prompt, output.prompt_token_ids
+                    )
+                if output.finished:
+                    await self._report()  # so that a client who sees an end finds it in the metrics
+                elif len(prompts) == 1:  # the child rests for as long, and would only merge more
+                    stream.pause.until = time.monotonic() + self._pace.pause
+                self._link.send("output", key, pack(output))
+
+    async def _pin(self, key: int, prompt: PromptType, ttl: float) -> None:
+        self._pins[key] = pin = await self._engine.pin(prompt, ttl)
+        self._pins = {name: each for name, each in self._pins.items() if each.active}
+        await self._report()
+        self._link.send("answer", key, (pin.num_tokens, set(self._pins)))
+
+    async def _report(self) -> None:
+        try:
+            await self._engine.check_health()
+        except EngineStoppedError as error:
+            self._link.send("report", self._engine.stats(), error)
+        else:
+            self._link.send("report", self._engine.stats(), None)
