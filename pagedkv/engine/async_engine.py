@@ -27,7 +27,7 @@ from pagedkv.engine.request import Request
 from pagedkv.engine.sampling import RequestOutputKind, SamplingParams
 from pagedkv.engine.sampling.params import own_copy
 from pagedkv.engine.stats import EngineStats
-from pagedkv.engine.stream import OutputStream
+from pagedkv.engine.stream import OutputStream, Sink
 from pagedkv.engine.tokenizer_threads import ITEM_SIZE, TokenizerThreads, size_of
 from pagedkv.engine.worker import Ticket, Worker
 from pagedkv.errors import InvalidArgumentError
@@ -213,9 +213,25 @@ class AsyncLLMEngine(FromEngineArgs):
             is_delta=params.output_kind is RequestOutputKind.DELTA,
             on_close=lambda: self._worker.abandon(tickets),
         )
-        tickets = [
-            Ticket(checked_request_id(request_id), params.n, stream) for request_id in prompts
-        ]
+        tickets = await self._start(stream, prompts, params, make_requests)
+        return stream
+
+    async def _submit_to(
+        self, sink: Sink, prompts: Mapping[str, PromptType], params: SamplingParams, priority: int
+    ) -> Callable[[], None]:
+        """`submit` for a caller that changes no argument meanwhile. The result aborts them all."""
+        make = functools.partial(self._make_requests, prompts, params, priority)
+        tickets = await self._start(sink, prompts, params, make)
+        return functools.partial(self._worker.abandon, tickets)
+
+    async def _start(
+        self,
+        sink: Sink,
+        prompts: Mapping[str, PromptType],
+        params: SamplingParams,
+        make_requests: Callable[[], list[Request]],
+    ) -> list[Ticket]:
+        tickets = [Ticket(checked_request_id(request_id), params.n, sink) for request_id in prompts]
         self._worker.reserve(tickets)
         try:
             if (grammar := params.structured_outputs) is not None:  # so that no thread waits for it
@@ -226,9 +242,9 @@ class AsyncLLMEngine(FromEngineArgs):
                 lambda: self._worker.start(tickets, make_requests()), _work_in(prompts, params)
             )
         except BaseException:
-            stream.close()
+            self._worker.abandon(tickets)
             raise
-        return stream
+        return tickets
 
     async def _run_job(self, job: Job[Result]) -> Result:
         if not await self._ask(lambda: self._engine._try_job(job)):

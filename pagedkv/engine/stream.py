@@ -6,11 +6,22 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Iterable
+from typing import Protocol
 
 from pagedkv.engine.outputs import CompletionOutput, Pause, RequestOutput
 from pagedkv.errors import EngineStoppedError, PagedKVError
 
 Waiter = asyncio.Future[None]
+
+
+class Sink(Protocol):
+    """Where the engine's thread leaves outputs. It passes what it gets back to `wake`."""
+
+    pause: Pause
+
+    def put(self, output: RequestOutput) -> Waiter | None: ...
+
+    def fail(self, error: EngineStoppedError) -> Waiter | None: ...
 
 
 class OutputStream:
@@ -75,7 +86,6 @@ class OutputStream:
             on_close()
 
     def put(self, output: RequestOutput) -> Waiter | None:
-        """For the engine, which passes the result to `wake`."""
         with self._lock:
             if not self._num_unfinished:
                 return None
@@ -88,7 +98,7 @@ class OutputStream:
             return self._take_waiter()
 
     def fail(self, error: EngineStoppedError) -> Waiter | None:
-        """Like `put`. The reader gets `error` after what it has yet to read."""
+        """The reader gets `error` after what it has yet to read."""
         with self._lock:
             self._error = error
             return self._take_waiter()

@@ -14,7 +14,7 @@ from typing import TypeVar
 from pagedkv.engine.llm_engine import LLMEngine
 from pagedkv.engine.outputs import RequestOutput
 from pagedkv.engine.request import Request
-from pagedkv.engine.stream import OutputStream, copy_of, wake
+from pagedkv.engine.stream import Sink, copy_of, wake
 from pagedkv.errors import EngineStoppedError, InvalidArgumentError, QueueFullError
 
 logger = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ class Ticket:
 
     request_id: str
     num_completions: int
-    stream: OutputStream
+    stream: Sink
 
 
 class Worker:

@@ -13,24 +13,26 @@ from pagedkv.cache.pins import Pin
 from pagedkv.engine.async_engine import AsyncLLMEngine
 from pagedkv.engine.prompts import PromptType
 from pagedkv.engine.sampling import RequestOutputKind, SamplingParams
+from pagedkv.engine.stream import copy_of
 from pagedkv.errors import EngineStoppedError, PagedKVError
 from pagedkv.server.pacing import Pace
-from pagedkv.server.process.link import Link, pack
+from pagedkv.server.process.link import Link
+from pagedkv.server.process.outbox import Outbox, Outlet
 
 logger = logging.getLogger(__name__)
 
-REPORT_SECONDS = 0.1
+REPORT_SECONDS = 0.1  # the most by which the child's metrics and health lag
 
 
 async def host(engine: AsyncLLMEngine, end: socket.socket) -> None:
     """Do the child's calls until it has gone."""
     link = await Link.open(end)
     listener = _Host(engine, link)
-    reporting = asyncio.create_task(listener.keep_reporting())
-    try:
-        await link.listen(listener)
-    finally:
-        reporting.cancel()
+    work = (link.listen(listener), listener.send_outputs(), listener.send_reports())
+    done, _ = await asyncio.wait(
+        [asyncio.create_task(each) for each in work], return_when=asyncio.FIRST_COMPLETED
+    )
+    done.pop().result()
 
 
 class _Host:
@@ -38,10 +40,20 @@ class _Host:
         self._engine = engine
         self._link = link
         self._pace = Pace()
+        self._outbox = Outbox()
         self._tasks: dict[int, asyncio.Task[None]] = {}
         self._pins: dict[int, Pin] = {}
 
-    async def keep_reporting(self) -> None:
+    async def send_outputs(self) -> None:
+        while True:
+            await self._outbox.wait()
+            # The child rests for as long, and would only merge what came sooner.
+            packed, has_ending = self._outbox.take(time.monotonic() + self._pace.pause)
+            if has_ending:  # so that a client who sees an end finds it in the metrics
+                await self._report()
+            self._link.send("outputs", packed)
+
+    async def send_reports(self) -> None:
         while True:
             await self._report()
             await asyncio.sleep(REPORT_SECONDS)
@@ -49,14 +61,14 @@ class _Host:
     def on_submit(
         self, key: int, prompts: Mapping[str, PromptType], params: SamplingParams, priority: int
     ) -> None:
-        self._start(key, self._relay(key, prompts, params, priority))
+        self._start(key, self._submit(key, prompts, params, priority))
 
     def on_pin(self, key: int, prompt: PromptType, ttl: float) -> None:
         self._start(key, self._pin(key, prompt, ttl))
 
     def on_cancel(self, key: int) -> None:
         if (task := self._tasks.get(key)) is not None:
-            # A coroutine that is cancelled before its first turn would never be run.
+            # A task that is cancelled before its first turn would never tidy up.
             asyncio.get_running_loop().call_soon(task.cancel)
         elif (pin := self._pins.pop(key, None)) is not None:
             pin.release()
@@ -70,8 +82,6 @@ class _Host:
     async def _run(self, key: int, call: Coroutine[Any, Any, None]) -> None:
         try:
             await call
-        except asyncio.CancelledError:
-            pass  # or the task would keep its traceback, and so its request, until a collection
         except PagedKVError as error:
             await self._report()
             self._link.send("error", key, error)
@@ -81,27 +91,21 @@ class _Host:
         finally:
             del self._tasks[key]
 
-    async def _relay(
+    async def _submit(
         self, key: int, prompts: Mapping[str, PromptType], params: SamplingParams, priority: int
     ) -> None:
+        outlet = Outlet(self._outbox, key, prompts)
+        abandon = await self._engine._submit_to(outlet, prompts, params, priority)
+        self._link.send("answer", key, None)
         is_streamed = params.output_kind is RequestOutputKind.DELTA
-        with (
-            await self._engine.submit(prompts, params, priority=priority) as stream,
-            self._pace.counting(key) if is_streamed else contextlib.nullcontext(),
-        ):
-            self._link.send("answer", key, None)
-            unseen = set(prompts)
-            async for output in stream:
-                if (request_id := output.request_id) in unseen:
-                    unseen.remove(request_id)
-                    self._link.send(
-                        "prompt", key, request_id, output.prompt, output.prompt_token_ids
-                    )
-                if output.finished:
-                    await self._report()  # so that a client who sees an end finds it in the metrics
-                elif len(prompts) == 1:  # the child rests for as long, and would only merge more
-                    stream.pause.until = time.monotonic() + self._pace.pause
-                self._link.send("output", key, pack(output))
+        try:
+            with self._pace.counting(key) if is_streamed else contextlib.nullcontext():
+                await outlet.has_ended.wait()
+        except asyncio.CancelledError:
+            abandon()
+            raise
+        if outlet.error is not None:
+            raise copy_of(outlet.error)
 
     async def _pin(self, key: int, prompt: PromptType, ttl: float) -> None:
         self._pins[key] = pin = await self._engine.pin(prompt, ttl)

@@ -2,15 +2,10 @@
 
 import asyncio
 import contextlib
-import dataclasses
-import operator
 import pickle
 import socket
 import struct
-from collections.abc import Callable
 from typing import Any
-
-from pagedkv.engine.outputs import CompletionOutput, RequestOutput
 
 _LENGTH = struct.Struct("<Q")
 
@@ -52,23 +47,3 @@ class Link:
         data, self._unsent = pickle.dumps(self._unsent, pickle.HIGHEST_PROTOCOL), []
         if not self._writer.is_closing():
             self._writer.write(_LENGTH.pack(len(data)) + data)
-
-
-def _values_of(kind: Any) -> Callable[[Any], tuple[Any, ...]]:
-    return operator.attrgetter(*(field.name for field in dataclasses.fields(kind)))
-
-
-_completion_values = _values_of(CompletionOutput)
-_output_values = _values_of(RequestOutput)
-
-
-def pack(output: RequestOutput) -> tuple[Any, ...]:
-    """Without the prompt, and as tuples, which pickle several times as fast as dataclasses."""
-    request_id, _, _, prompt_logprobs, completions, *rest = _output_values(output)
-    return request_id, prompt_logprobs, [*map(_completion_values, completions)], *rest
-
-
-def unpack(values: tuple[Any, ...], prompt: str | None, token_ids: list[int]) -> RequestOutput:
-    request_id, prompt_logprobs, completions, *rest = values
-    outputs = [CompletionOutput(*each) for each in completions]
-    return RequestOutput(request_id, prompt, token_ids, prompt_logprobs, outputs, *rest)

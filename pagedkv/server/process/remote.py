@@ -15,7 +15,8 @@ from pagedkv.engine.stats import EngineStats
 from pagedkv.engine.stream import OutputStream, copy_of, wake
 from pagedkv.engine.tokenizer_threads import TokenizerThreads, size_of
 from pagedkv.errors import EngineStoppedError, PagedKVError
-from pagedkv.server.process.link import Link, unpack
+from pagedkv.server.process.link import Link
+from pagedkv.server.process.outbox import Packed, Prompts, unpack
 
 
 class Description(NamedTuple):
@@ -49,7 +50,8 @@ class RemotePin(NamedTuple):
 
 class _Reading(NamedTuple):
     stream: OutputStream
-    prompts: dict[str, tuple[str | None, list[int]]]  # of the unfinished requests
+    unfinished: set[str]
+    prompts: Prompts
 
 
 class RemoteEngine:
@@ -89,7 +91,7 @@ class RemoteEngine:
             is_delta=sampling_params.output_kind is RequestOutputKind.DELTA,
             on_close=functools.partial(self._cancel, key),
         )
-        self._readings[key] = _Reading(stream, dict.fromkeys(prompts, (None, [])))
+        self._readings[key] = _Reading(stream, set(prompts), {})
         await self._ask("submit", key, prompts, sampling_params, priority)
         return stream
 
@@ -130,20 +132,17 @@ class RemoteEngine:
         if (reading := self._readings.pop(key, None)) is not None:
             wake([reading.stream.fail(cast(EngineStoppedError, error))])
 
-    def on_prompt(self, key: int, request_id: str, text: str | None, token_ids: list[int]) -> None:
-        if (reading := self._readings.get(key)) is not None:
-            reading.prompts[request_id] = text, token_ids
-
-    def on_output(self, key: int, values: tuple[Any, ...]) -> None:
-        if (reading := self._readings.get(key)) is None:
-            return
-        output = unpack(values, *reading.prompts[values[0]])
-        if output.finished:
-            del reading.prompts[output.request_id]
-            if not reading.prompts:
-                del self._readings[key]
-        if (waiter := reading.stream.put(output)) is not None and not waiter.cancelled():
-            waiter.set_result(None)
+    def on_outputs(self, outputs: list[tuple[int, Packed]]) -> None:
+        waiters = []
+        for key, packed in outputs:
+            if (reading := self._readings.get(key)) is not None:
+                output = unpack(packed, reading.prompts)
+                waiters.append(reading.stream.put(output))
+                if output.finished:
+                    reading.unfinished.remove(output.request_id)
+                    if not reading.unfinished:
+                        del self._readings[key]
+        wake(waiters)
 
     async def _ask(self, name: str, key: int, *arguments: Any) -> Any:
         try:
