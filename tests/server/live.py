@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import http.client
 import json
+import pickle
+import socket
 import threading
 
 import pytest
@@ -16,9 +18,13 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from pagedkv import AsyncLLMEngine
 from pagedkv.server import create_app
+from pagedkv.server.process.child import READY, ChildServer, Job
+from pagedkv.server.process.host import host
+from pagedkv.server.process.remote import Description
 from pagedkv.server.serving import Server, bind, url_of
 from tests.engine.gated import SMALL, GatedToy, until
 
+IS_LINKED = False  # conftest.py runs each test both ways
 JSON = {"Content-Type": "application/json"}
 # What the client says of /v1/completions.
 IGNORE_DEPRECATED = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
@@ -60,13 +66,35 @@ def wait_until(condition):
 
 
 @contextlib.contextmanager
+def linked_server(engine, job):
+    """The two sides of `pagedkv serve`, as threads, so that a test can reach into both."""
+    near, far = socket.socketpair()
+
+    def parent():
+        if near.recv(len(READY)):
+            asyncio.run(host(engine, near))
+
+    thread = threading.Thread(target=parent, daemon=True)
+    with near:
+        thread.start()
+        with far:
+            yield ChildServer(pickle.loads(pickle.dumps(job)), far)
+        thread.join()
+
+
+@contextlib.contextmanager
 def serve(
     model, *, engine_options=None, limits=None, drain_seconds=60, wrap=lambda app: app, **settings
 ):
     engine = AsyncLLMEngine(model, device="cpu", **SMALL, **engine_options or {})
-    app = wrap(create_app(engine, "toy", **settings))
-    server = Server(app, engine, drain_seconds=drain_seconds, access_log=False, **limits or {})
-    with bind("127.0.0.1", 0) as listener:
+    options = {"drain_seconds": drain_seconds, "access_log": False, **(limits or {})}
+    with bind("127.0.0.1", 0) as listener, contextlib.ExitStack() as stack:
+        if IS_LINKED:
+            job = Job(Description.of(engine), {"model_name": "toy", **settings}, options)
+            server = stack.enter_context(linked_server(engine, job))
+        else:
+            server = Server(create_app(engine, "toy", **settings), engine, **options)
+        server.config.app = wrap(server.config.app)
         listener.listen()
         thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
         live = Live(engine, server, listener, settings.get("api_key"))

@@ -21,7 +21,7 @@ OPTIONS = [
 
 
 @pytest.fixture(scope="module")
-def live():
+def live(way):
     with serve("toy") as live:
         yield live
 

@@ -11,13 +11,14 @@ FAILING = {"allowed_token_ids": [97], "structured_outputs": {"choice": ["ab"]}}
 
 
 @pytest.fixture(scope="module")
-def live():
+def live(way):
     with serve("toy") as live:
         yield live
 
 
 def ours_in_cycles(action):
-    gc.collect()
+    while gc.collect():  # an earlier test's engine takes two, since it has a finaliser
+        pass
     gc.set_debug(gc.DEBUG_SAVEALL)
     try:
         action()

@@ -15,7 +15,7 @@ from tests.server.live import serve, wait_until
 
 
 @pytest.fixture(scope="module")
-def live():
+def live(way):
     with serve("toy") as live:
         yield live
 

@@ -29,7 +29,7 @@ CONFIG = {
 
 
 @pytest.fixture(scope="module")
-def live(tmp_path_factory):
+def live(tmp_path_factory, way):
     folder = tmp_path_factory.mktemp("model")
     (folder / "config.json").write_text(json.dumps(CONFIG))
     options = {"tokenizer": word_marks(), "load_format": "dummy", "max_logprobs": VOCAB_SIZE}

@@ -14,7 +14,7 @@ EVERYTHING = f"<think>Hm</think>Só {hermes(*OSLO)}{hermes(*NOW)}"
 
 
 @pytest.fixture(scope="module")
-def live():
+def live(way):
     with serve_scripted("hermes") as live:
         yield live
 

@@ -28,7 +28,7 @@ class Answer(pydantic.BaseModel):
 
 
 @pytest.fixture(scope="module")
-def live():
+def live(way):
     with serve("toy") as live:
         yield live
 
@@ -135,7 +135,7 @@ def test_a_constraint_that_fails_in_mid_stream_ends_it_with_an_error(live):
 
 
 @pytest.fixture(scope="module")
-def smol():
+def smol(way):
     with serve(SMOL, engine_options={"dtype": "float32"}) as live:
         yield live
 

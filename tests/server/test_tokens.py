@@ -14,7 +14,7 @@ TEMPLATE = "{% for m in messages %}[{{ m.content }}]{% endfor %}"
 
 
 @pytest.fixture(scope="module")
-def live():
+def live(way):
     with serve("toy", engine_options={"chat_template": TEMPLATE}) as live:
         yield live
 

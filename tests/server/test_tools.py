@@ -14,7 +14,7 @@ BOTH = f"<think>Hm</think>So {hermes(*OSLO)}{hermes(*NOW)}"
 
 
 @pytest.fixture(scope="module")
-def live():
+def live(way):
     with serve_scripted("hermes") as live:
         yield live
 

@@ -21,7 +21,7 @@ class Job(NamedTuple):
     server_options: dict[str, Any]
 
 
-class _ChildServer(Server):
+class ChildServer(Server):
     def __init__(self, job: Job, end: socket.socket) -> None:
         self._remote = engine = RemoteEngine(job.description)
         self._end = end
@@ -40,7 +40,7 @@ def main(end_number: int, listener_number: int) -> int:
 
     try:
         with end.makefile("rb") as file:
-            server = _ChildServer(pickle.load(file), end)
+            server = ChildServer(pickle.load(file), end)
         server.prepare(listener)
         server.run([listener])
     except (EOFError, ConnectionError):  # the parent has ended, and has said why if it could
