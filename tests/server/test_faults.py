@@ -123,3 +123,17 @@ def test_the_key_guards_all_of_v1_and_the_body_has_a_limit(model):
         for settings in [{"api_key": ""}, {"api_key": "a b"}, {"max_body_bytes": 0}]:
             with pytest.raises(InvalidArgumentError, match=next(iter(settings))):
                 create_app(live.engine, "toy", **settings)
+
+
+def test_a_bug_in_the_intake_fails_only_its_request(model, monkeypatch):
+    class UnpicklableError(Exception): ...
+
+    def fail(*_, **__):
+        raise UnpicklableError("a secret")
+
+    with serve(model) as live:
+        with monkeypatch.context() as patch:
+            patch.setattr(live.engine._engine, "make_request", fail)
+            status, text = live.fetch(PATH, SHORT)
+        assert (status, "secret" in text) == (500, False)
+        assert live.fetch(PATH, SHORT)[0] == 200
