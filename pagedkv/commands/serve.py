@@ -19,6 +19,7 @@ from pagedkv.errors import InvalidArgumentError, PagedKVError
 
 API_KEY_VARIABLE = "PAGEDKV_API_KEY"
 _LIBRARIES = ("fastapi", "prometheus_client", "uvicorn")
+_ONE_PROCESS = "the tokenizer gives two tokens one id, so the server runs as with --no-http-process"
 _FLAGS: dict[str, tuple[type, str]] = {
     "host": (str, "address to listen on (default: %(default)s)"),
     "port": (int, "0 takes a free one (default: %(default)s)"),
@@ -64,8 +65,8 @@ def run(arguments: argparse.Namespace) -> int:
     from pagedkv.engine.async_engine import AsyncLLMEngine
     from pagedkv.engine.chat.reply import ReplyOptions
     from pagedkv.server.app import check_settings, create_app
-    from pagedkv.server.process.parent import HTTPProcess
-    from pagedkv.server.serving import Server, bind, make_room_for, url_of
+    from pagedkv.server.process.parent import HTTPProcess, can_be_copied
+    from pagedkv.server.serving import BACKLOG, Server, bind, collect_seldom, make_room_for, url_of
 
     model = arguments.model if arguments.model_name is None else arguments.model_name
     name = arguments.served_model_name or model
@@ -86,16 +87,23 @@ def run(arguments: argparse.Namespace) -> int:
     with bind(arguments.host, arguments.port) as listener, contextlib.ExitStack() as cleanup:
         line = f"pagedkv: serving {name} on {url_of(listener)}"
         announce = functools.partial(print, line, file=sys.stderr, flush=True)
+        child = None
         if arguments.http_process:
             child = cleanup.enter_context(contextlib.closing(HTTPProcess(listener)))
         # With the default seed, replicas and restarts would all draw the same samples.
         engine = AsyncLLMEngine(model, seed=secrets.randbits(63), **options)
         cleanup.callback(engine.shutdown)
-        if arguments.http_process:
+        if child is not None and not can_be_copied(engine.get_tokenizer()):
+            print(f"pagedkv: warning: {_ONE_PROCESS}", file=sys.stderr)
+            child.close()
+            child = None
+        collect_seldom()
+        listener.listen(BACKLOG)
+        if child is not None:
             child.serve(engine, app_options, server_options, announce)
         else:
             server = Server(create_app(engine, **app_options), engine, **server_options)
-            server.prepare(listener)
+            server.stop_on_sigterm()
             announce()
             server.run([listener])
     return 0

@@ -219,7 +219,7 @@ class AsyncLLMEngine(FromEngineArgs):
     async def _submit_to(
         self, sink: Sink, prompts: Mapping[str, PromptType], params: SamplingParams, priority: int
     ) -> Callable[[], None]:
-        """`submit` for a caller that changes no argument meanwhile. The result aborts them all."""
+        """`submit` with no copy of the arguments. It returns a function that aborts."""
         make = functools.partial(self._make_requests, prompts, params, priority)
         tickets = await self._start(sink, prompts, params, make)
         return functools.partial(self._worker.abandon, tickets)

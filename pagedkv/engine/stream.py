@@ -40,7 +40,7 @@ class OutputStream:
         self._lock = threading.Lock()
         self._num_unfinished = num_requests
         self._unread: collections.OrderedDict[str, _Unread] = collections.OrderedDict()
-        self._error: EngineStoppedError | None = None
+        self._error: PagedKVError | None = None
         self._waiter: Waiter | None = None
 
     def __enter__(self) -> "OutputStream":
@@ -65,6 +65,11 @@ class OutputStream:
             if self._num_unfinished and self._error is not None:
                 raise copy_of(self._error)
         raise StopAsyncIteration
+
+    @property
+    def is_running(self) -> bool:
+        """Whether the engine owes it more outputs."""
+        return self._num_unfinished > 0
 
     async def rest(self, seconds: float) -> None:
         """Sleep, and spare the engine the outputs that would only be merged meanwhile."""
@@ -97,7 +102,7 @@ class OutputStream:
             self._num_unfinished -= output.finished
             return self._take_waiter()
 
-    def fail(self, error: EngineStoppedError) -> Waiter | None:
+    def fail(self, error: PagedKVError) -> Waiter | None:
         """The reader gets `error` after what it has yet to read."""
         with self._lock:
             self._error = error

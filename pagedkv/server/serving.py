@@ -112,12 +112,6 @@ class Server(uvicorn.Server):
         self._drain_seconds = drain_seconds
         self._is_hurried = False
 
-    def prepare(self, listener: socket.socket) -> None:
-        """Make the process this server's, and take connections. `run` comes next."""
-        self.stop_on_sigterm()
-        collect_seldom()
-        listener.listen(BACKLOG)
-
     def stop_on_sigterm(self) -> None:
         """uvicorn raises a signal again once it has drained, which by default ends the process."""
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "should_exit", True))

@@ -5,6 +5,7 @@ import contextlib
 import http.client
 import json
 import pickle
+import signal
 import socket
 import threading
 
@@ -52,6 +53,10 @@ class Live:
         with contextlib.closing(self.send(*request, **options)) as connection:
             response = connection.getresponse()
             return response.status, response.read().decode()
+
+    def signal(self, number):
+        is_passed_on = isinstance(self.server, ChildServer) and number == signal.SIGINT
+        (self.server.interrupt if is_passed_on else self.server.handle_exit)(number, None)
 
     def metrics(self):
         return {

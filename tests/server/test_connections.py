@@ -84,7 +84,7 @@ def test_an_upload_that_outlasts_the_drain_gets_503(caplog, drain_seconds, signa
     with serve("toy", drain_seconds=drain_seconds) as live, connect(live, HALF_AN_UPLOAD) as client:
         wait_until(lambda: live.server.server_state.tasks)
         for number in signals:
-            live.server.handle_exit(number, None)
+            live.signal(number)
         assert last_error(client) == (503, "engine_stopped")
     assert [record for record in caplog.records if record.levelno >= logging.ERROR] == []
 

@@ -96,7 +96,7 @@ def test_requests_that_outlast_the_drain_are_told_so(model, drain_seconds, signa
     with serve(model, drain_seconds=drain_seconds) as live:
         streamed = open_stream(live, n=64, max_tokens=2000, extra_body={"ignore_eos": True})
         for number in signals:
-            live.server.handle_exit(number, None)
+            live.signal(number)
         with pytest.raises(openai.APIError, match="shut down"):
             list(streamed)
 

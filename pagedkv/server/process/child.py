@@ -3,11 +3,12 @@
 import pickle
 import signal
 import socket
+from types import FrameType
 from typing import Any, NamedTuple
 
 from pagedkv.server.app import create_app
 from pagedkv.server.process.remote import Description, RemoteEngine
-from pagedkv.server.serving import Server
+from pagedkv.server.serving import Server, collect_seldom
 
 READY = b"!"
 EXIT_INTERRUPTED = 128 + signal.SIGINT
@@ -27,6 +28,15 @@ class ChildServer(Server):
         self._end = end
         super().__init__(create_app(engine, **job.app_options), engine, **job.server_options)
 
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """A supervisor may send SIGINT to both processes, and the second would end the drain."""
+        if sig != signal.SIGINT:
+            super().handle_exit(sig, frame)
+
+    def interrupt(self, _number: int, frame: FrameType | None) -> None:
+        """The parent passes a Ctrl-C on as SIGUSR1."""
+        super().handle_exit(signal.SIGINT, frame)
+
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         self._end.sendall(READY)
         await self._remote.connect(self._end, on_lost=self.stop_now)
@@ -41,7 +51,9 @@ def main(end_number: int, listener_number: int) -> int:
     try:
         with end.makefile("rb") as file:
             server = ChildServer(pickle.load(file), end)
-        server.prepare(listener)
+        server.stop_on_sigterm()
+        signal.signal(signal.SIGUSR1, server.interrupt)
+        collect_seldom()
         server.run([listener])
     except (EOFError, ConnectionError):  # the parent has ended, and has said why if it could
         return 1

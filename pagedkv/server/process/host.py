@@ -14,14 +14,15 @@ from pagedkv.engine.async_engine import AsyncLLMEngine
 from pagedkv.engine.prompts import PromptType
 from pagedkv.engine.sampling import RequestOutputKind, SamplingParams
 from pagedkv.engine.stream import copy_of
-from pagedkv.errors import EngineStoppedError, PagedKVError
+from pagedkv.errors import PagedKVError
 from pagedkv.server.pacing import Pace
 from pagedkv.server.process.link import Link
 from pagedkv.server.process.outbox import Outbox, Outlet
+from pagedkv.server.process.packing import pack
 
 logger = logging.getLogger(__name__)
 
-REPORT_SECONDS = 0.1  # the most by which the child's metrics and health lag
+REPORT_SECONDS = 0.1  # for the child's metrics
 
 
 async def host(engine: AsyncLLMEngine, end: socket.socket) -> None:
@@ -50,12 +51,12 @@ class _Host:
             # The child rests for as long, and would only merge what came sooner.
             packed, has_ending = self._outbox.take(time.monotonic() + self._pace.pause)
             if has_ending:  # so that a client who sees an end finds it in the metrics
-                await self._report()
+                self._report()
             self._link.send("outputs", packed)
 
     async def send_reports(self) -> None:
         while True:
-            await self._report()
+            self._report()
             await asyncio.sleep(REPORT_SECONDS)
 
     def on_submit(
@@ -66,12 +67,12 @@ class _Host:
     def on_pin(self, key: int, prompt: PromptType, ttl: float) -> None:
         self._start(key, self._pin(key, prompt, ttl))
 
+    def on_check_health(self, key: int) -> None:
+        self._start(key, self._check_health(key))
+
     def on_cancel(self, key: int) -> None:
-        if (task := self._tasks.get(key)) is not None:
-            # A task that is cancelled before its first turn would never tidy up.
-            asyncio.get_running_loop().call_soon(task.cancel)
-        elif (pin := self._pins.pop(key, None)) is not None:
-            pin.release()
+        # Later, since a task that is cancelled before its first turn would never tidy up.
+        asyncio.get_running_loop().call_soon(self._cancel, key)
 
     def on_shutdown(self) -> None:
         threading.Thread(target=self._engine.shutdown).start()  # it waits for a step
@@ -83,7 +84,6 @@ class _Host:
         try:
             await call
         except PagedKVError as error:
-            await self._report()
             self._link.send("error", key, error)
         except Exception:
             logger.exception("a request has failed")
@@ -94,10 +94,11 @@ class _Host:
     async def _submit(
         self, key: int, prompts: Mapping[str, PromptType], params: SamplingParams, priority: int
     ) -> None:
-        outlet = Outlet(self._outbox, key, prompts)
+        is_streamed = params.output_kind is not RequestOutputKind.FINAL_ONLY
+        is_scored = params.logprobs is not None or params.prompt_logprobs is not None
+        outlet = Outlet(self._outbox, key, prompts, is_bulky=is_scored and not is_streamed)
         abandon = await self._engine._submit_to(outlet, prompts, params, priority)
         self._link.send("answer", key, None)
-        is_streamed = params.output_kind is RequestOutputKind.DELTA
         try:
             with self._pace.counting(key) if is_streamed else contextlib.nullcontext():
                 await outlet.has_ended.wait()
@@ -106,17 +107,25 @@ class _Host:
             raise
         if outlet.error is not None:
             raise copy_of(outlet.error)
+        for output in outlet.held:  # half a million logprobs would stop the loop for half a second
+            packed = await asyncio.to_thread(pack, output, is_first=True)
+            self._link.send("outputs", [(key, packed)])
 
     async def _pin(self, key: int, prompt: PromptType, ttl: float) -> None:
         self._pins[key] = pin = await self._engine.pin(prompt, ttl)
         self._pins = {name: each for name, each in self._pins.items() if each.active}
-        await self._report()
+        self._report()
         self._link.send("answer", key, (pin.num_tokens, set(self._pins)))
 
-    async def _report(self) -> None:
-        try:
-            await self._engine.check_health()
-        except EngineStoppedError as error:
-            self._link.send("report", self._engine.stats(), error)
-        else:
-            self._link.send("report", self._engine.stats(), None)
+    async def _check_health(self, key: int) -> None:
+        await self._engine.check_health()
+        self._link.send("answer", key, None)
+
+    def _cancel(self, key: int) -> None:
+        if (task := self._tasks.get(key)) is not None:
+            task.cancel()
+        elif (pin := self._pins.pop(key, None)) is not None:
+            pin.release()
+
+    def _report(self) -> None:
+        self._link.send("stats", self._engine.stats())

@@ -4,18 +4,13 @@ A stream and a task's turn for each output would cost the engine's interpreter a
 """
 
 import asyncio
-import dataclasses
-import operator
 import threading
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Collection
 
-from pagedkv.engine.outputs import CompletionOutput, Pause, RequestOutput
+from pagedkv.engine.outputs import Pause, RequestOutput
 from pagedkv.engine.stream import Waiter
 from pagedkv.errors import EngineStoppedError
-
-Packed = tuple[Any, ...]  # tuples pickle several times as fast as dataclasses
-Prompts = dict[str, tuple[str | None, list[int]]]
+from pagedkv.server.process.packing import Packed, pack
 
 
 class Outbox:
@@ -49,19 +44,24 @@ class Outbox:
                 outlet.error = entry
                 outlet.has_ended.set()
             else:
-                packed.append((outlet.key, outlet.pack(entry, pause_until)))
+                if (values := outlet.note(entry, pause_until)) is not None:
+                    packed.append((outlet.key, values))
                 has_ending |= entry.finished
         return packed, has_ending
 
 
 class Outlet:
-    """The `Sink` for the requests of one call."""
+    """The `Sink` for the requests of one call. If `is_bulky`, it keeps its outputs in `held`."""
 
-    def __init__(self, outbox: Outbox, key: int, request_ids: Collection[str]) -> None:
+    def __init__(
+        self, outbox: Outbox, key: int, request_ids: Collection[str], *, is_bulky: bool
+    ) -> None:
         self.key = key
         self.pause = Pause()
         self.has_ended = asyncio.Event()
         self.error: EngineStoppedError | None = None
+        self.held: list[RequestOutput] = []
+        self._is_bulky = is_bulky
         self._outbox = outbox
         self._unseen = set(request_ids)
         self._num_unfinished = len(request_ids)
@@ -73,31 +73,16 @@ class Outlet:
     def fail(self, error: EngineStoppedError) -> Waiter | None:
         return self._outbox.put(self, error)
 
-    def pack(self, output: RequestOutput, pause_until: float) -> Packed:
-        """Only a request's first output takes the prompt along."""
-        request_id, text, token_ids, prompt_logprobs, completions, *rest = _output_values(output)
-        prompt = (text, token_ids) if request_id in self._unseen else None
-        self._unseen.discard(request_id)
+    def note(self, output: RequestOutput, pause_until: float) -> Packed | None:
+        is_first = output.request_id in self._unseen
+        self._unseen.discard(output.request_id)
         if output.finished:
             self._num_unfinished -= 1
             if not self._num_unfinished:
                 self.has_ended.set()
         elif self._may_pause:
             self.pause.until = pause_until
-        return request_id, prompt, prompt_logprobs, [*map(_completion_values, completions)], rest
-
-
-def unpack(packed: Packed, prompts: Prompts) -> RequestOutput:
-    """`prompts` is where it keeps those of the call's requests."""
-    request_id, prompt, prompt_logprobs, completions, rest = packed
-    text, token_ids = prompts.setdefault(request_id, prompt)
-    outputs = [CompletionOutput(*each) for each in completions]
-    return RequestOutput(request_id, text, token_ids, prompt_logprobs, outputs, *rest)
-
-
-def _values_of(kind: Any) -> Callable[[Any], Packed]:
-    return operator.attrgetter(*(field.name for field in dataclasses.fields(kind)))
-
-
-_completion_values = _values_of(CompletionOutput)
-_output_values = _values_of(RequestOutput)
+        if self._is_bulky:
+            self.held.append(output)
+            return None
+        return pack(output, is_first=is_first)

@@ -16,7 +16,6 @@ from pagedkv.errors import PagedKVError
 from pagedkv.server.process.child import EXIT_INTERRUPTED, READY, Job
 from pagedkv.server.process.host import host
 from pagedkv.server.process.remote import Description
-from pagedkv.server.serving import collect_seldom
 
 _PROGRAM = """
 import sys
@@ -26,20 +25,29 @@ sys.exit(main(int(end), int(listener)))
 """
 
 
+def can_be_copied(tokenizer: Any) -> bool:
+    """Of two tokens with one id, a copy of the tokenizer would lose either."""
+    if tokenizer is None:
+        return True
+    token_ids = tokenizer.backend_tokenizer.get_vocab(with_added_tokens=False).values()
+    return len(set(token_ids)) == len(token_ids)
+
+
 class HTTPProcess:
     """Start it before the model is loaded, so that its imports take no time of their own."""
 
     def __init__(self, listener: socket.socket) -> None:
-        """`listener` becomes the child's, so that it closes when the child takes no more."""
+        self._listener = listener
+        self._num_interrupts = 0
         self._end, far_end = socket.socketpair()
-        with far_end, listener:
+        with far_end:
             numbers = [far_end.fileno(), listener.fileno()]
+            warnings = [f"-W{each}" for each in sys.warnoptions]
             self._process = subprocess.Popen(
-                [sys.executable, "-c", _PROGRAM, *map(str, numbers), *sys.path],
-                stdin=subprocess.DEVNULL,
+                [sys.executable, *warnings, "-c", _PROGRAM, *map(str, numbers), *sys.path],
                 pass_fds=numbers,
                 env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
-                start_new_session=True,  # or it would hear each Ctrl-C twice
+                start_new_session=True,  # a terminal's signals are for this process to handle
             )
 
     def serve(
@@ -50,14 +58,14 @@ class HTTPProcess:
         on_ready: Callable[[], None],
     ) -> None:
         """It returns after SIGTERM, and raises `KeyboardInterrupt` after Ctrl-C."""
+        self._listener.close()  # or the port would stay open while the child drains
         if self._hand_over(Job(Description.of(engine), app_options, server_options)):
-            collect_seldom()
-            signal.signal(signal.SIGTERM, self._pass_on)
-            earlier = signal.signal(signal.SIGINT, self._pass_on)
+            # This handler stays, so that another SIGTERM does not cut the engine's shutdown short.
+            signal.signal(signal.SIGTERM, lambda *_: self._process.terminate())
+            earlier = signal.signal(signal.SIGINT, self._interrupt)
             try:
                 on_ready()
                 asyncio.run(host(engine, self._end))
-                self._process.wait()
             finally:
                 signal.signal(signal.SIGINT, earlier)
         if (status := self._process.wait()) == EXIT_INTERRUPTED:
@@ -77,5 +85,9 @@ class HTTPProcess:
             return self._end.recv(len(READY)) == READY
         return False
 
-    def _pass_on(self, number: int, _frame: object) -> None:
-        self._process.send_signal(number)
+    def _interrupt(self, *_: object) -> None:
+        """The first Ctrl-C begins the drain, the second ends it, and a third waits for nothing."""
+        self._num_interrupts += 1
+        if self._num_interrupts > 2:
+            raise KeyboardInterrupt
+        self._process.send_signal(signal.SIGUSR1)

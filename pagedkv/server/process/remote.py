@@ -5,7 +5,7 @@ import functools
 import itertools
 import socket
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from pagedkv.engine.async_engine import AsyncLLMEngine
 from pagedkv.engine.chat.reader import ChatReader
@@ -16,7 +16,9 @@ from pagedkv.engine.stream import OutputStream, copy_of, wake
 from pagedkv.engine.tokenizer_threads import TokenizerThreads, size_of
 from pagedkv.errors import EngineStoppedError, PagedKVError
 from pagedkv.server.process.link import Link
-from pagedkv.server.process.outbox import Packed, Prompts, unpack
+from pagedkv.server.process.packing import Packed, Prompts, unpack
+
+LOST = "the engine's process has ended"
 
 
 class Description(NamedTuple):
@@ -50,7 +52,6 @@ class RemotePin(NamedTuple):
 
 class _Reading(NamedTuple):
     stream: OutputStream
-    unfinished: set[str]
     prompts: Prompts
 
 
@@ -60,7 +61,7 @@ class RemoteEngine:
     def __init__(self, description: Description) -> None:
         self._description = description
         self._stats = description.stats
-        self._error: EngineStoppedError | None = None
+        self._is_lost = False
         self._tokenizers = TokenizerThreads()
         self._keys = itertools.count()
         self._answers: dict[int, asyncio.Future[Any]] = {}
@@ -91,17 +92,14 @@ class RemoteEngine:
             is_delta=sampling_params.output_kind is RequestOutputKind.DELTA,
             on_close=functools.partial(self._cancel, key),
         )
-        self._readings[key] = _Reading(stream, set(prompts), {})
+        self._readings[key] = _Reading(stream, {})
         await self._ask("submit", key, prompts, sampling_params, priority)
         return stream
 
     async def chat_prompt(
         self, messages: Sequence[Mapping[str, Any]], *, chat_template_kwargs: Mapping[str, Any]
     ) -> dict[str, Any]:
-        def read() -> dict[str, Any]:
-            self._check_health()  # so that the end of the process need not wait for a backlog
-            return self._description.chats.read(messages, chat_template_kwargs)
-
+        read = functools.partial(self._description.chats.read, messages, chat_template_kwargs)
         size = size_of(messages, chat_template_kwargs)
         return await asyncio.wrap_future(self._tokenizers.submit(read, size))
 
@@ -111,7 +109,8 @@ class RemoteEngine:
         return RemotePin(self, key, num_tokens)
 
     async def check_health(self) -> None:
-        self._check_health()
+        """It asks, so that an engine whose process hangs does not pass for healthy."""
+        await self._ask("check_health", next(self._keys))
 
     def stats(self) -> EngineStats:
         return self._stats
@@ -120,8 +119,8 @@ class RemoteEngine:
         """Any thread may call it. It does not wait."""
         self._loop.call_soon_threadsafe(self._link.send, "shutdown")
 
-    def on_report(self, stats: EngineStats, error: EngineStoppedError | None) -> None:
-        self._stats, self._error = stats, error
+    def on_stats(self, stats: EngineStats) -> None:
+        self._stats = stats
 
     def on_answer(self, key: int, value: Any) -> None:
         if (answer := self._answers.pop(key, None)) is not None and not answer.cancelled():
@@ -130,7 +129,7 @@ class RemoteEngine:
     def on_error(self, key: int, error: PagedKVError) -> None:
         self.on_answer(key, error)
         if (reading := self._readings.pop(key, None)) is not None:
-            wake([reading.stream.fail(cast(EngineStoppedError, error))])
+            wake([reading.stream.fail(error)])
 
     def on_outputs(self, outputs: list[tuple[int, Packed]]) -> None:
         waiters = []
@@ -138,15 +137,14 @@ class RemoteEngine:
             if (reading := self._readings.get(key)) is not None:
                 output = unpack(packed, reading.prompts)
                 waiters.append(reading.stream.put(output))
-                if output.finished:
-                    reading.unfinished.remove(output.request_id)
-                    if not reading.unfinished:
-                        del self._readings[key]
+                if not reading.stream.is_running:
+                    del self._readings[key]
         wake(waiters)
 
     async def _ask(self, name: str, key: int, *arguments: Any) -> Any:
         try:
-            self._check_health()
+            if self._is_lost:
+                raise EngineStoppedError(LOST)
             self._link.send(name, key, *arguments)
             self._answers[key] = self._loop.create_future()
             answer = await self._answers[key]
@@ -162,15 +160,11 @@ class RemoteEngine:
         self._readings.pop(key, None)
         self._link.send("cancel", key)
 
-    def _check_health(self) -> None:
-        if self._error is not None:
-            raise copy_of(self._error)
-
     async def _listen(self, on_lost: Callable[[], None]) -> None:
         try:
             await self._link.listen(self)
         finally:
-            self._error = EngineStoppedError("the engine's process has ended")
+            self._is_lost = True
             for key in [*self._answers, *self._readings]:
-                self.on_error(key, self._error)
+                self.on_error(key, EngineStoppedError(LOST))
             on_lost()
