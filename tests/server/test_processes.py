@@ -25,6 +25,14 @@ def no_key(monkeypatch):
     monkeypatch.delenv("PAGEDKV_API_KEY", raising=False)
 
 
+@pytest.fixture(autouse=True)
+def heeded_ctrl_c():
+    """A background job ignores SIGINT, and its children would too."""
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, earlier)
+
+
 def started(*flags, model="toy", **options):
     """In a group of its own, as a shell starts it."""
     command = ["-m", "pagedkv", "serve", model, "--device", "cpu", "--port", "0", *flags]
