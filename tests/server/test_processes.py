@@ -14,6 +14,7 @@ pytest.importorskip("fastapi")
 
 from pagedkv.engine.model import toy
 from tests.engine.ranks import processes
+from tests.engine.ranks.conftest import hears_ctrl_c  # noqa: F401
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(os.name != "posix", reason="has one process")]
 
@@ -23,14 +24,6 @@ ENDLESS = {"prompt": "a", "n": 64, "max_tokens": 2000, "ignore_eos": True, "stre
 @pytest.fixture(autouse=True)
 def no_key(monkeypatch):
     monkeypatch.delenv("PAGEDKV_API_KEY", raising=False)
-
-
-@pytest.fixture(autouse=True)
-def heeded_ctrl_c():
-    """A background job ignores SIGINT, and its children would too."""
-    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, earlier)
 
 
 def started(*flags, model="toy", **options):
