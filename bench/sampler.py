@@ -7,6 +7,7 @@ so one row's stay in L2, as they do when the model has just written them.
 """
 
 import functools
+import importlib.metadata
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -20,7 +21,8 @@ from pagedkv.tuning.timing import time_calls
 
 VOCAB_SIZE = 151_936
 ROWS = (1, 256)
-TOKENS_SEEN = 600
+TOKENS_SEEN = 600  # at first; each call adds one
+CALLS = 64  # in a graph, so that its launch weighs little
 
 
 def peaked(shape: tuple[int, int], device: str) -> Tensor:
@@ -63,10 +65,12 @@ def make_call(case: Case, num_rows: int, device: str) -> Callable[[], Tensor]:
 
 
 def main() -> None:
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n")
+    versions = f"torch {torch.__version__}, Triton {importlib.metadata.version('triton')}"
+    print(f"{torch.cuda.get_device_name()}, {versions}\n")
     print("| Options | {} row | {} rows |\n| --- | --- | --- |".format(*ROWS))
     for name, case in CASES.items():
-        times = (time_calls([make_call(case, num_rows, "cuda")]) for num_rows in ROWS)
+        calls = (make_call(case, num_rows, "cuda") for num_rows in ROWS)
+        times = (time_calls([call], rounds=3, min_calls=CALLS) for call in calls)
         print(f"| {name} |", " | ".join(f"{us:,.1f}" for us in times), "|", flush=True)
 
 

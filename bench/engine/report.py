@@ -27,7 +27,9 @@ def load(path: Path) -> Json:
 
 def machine(record: Json) -> str:
     described = _runs(record, "pagedkv", "machine")
-    lines = [machine_summary(described[0]["machine"]) if described else "Measured without a GPU."]
+    # A joined record may hold runs from other cards, and only ours describe theirs.
+    cards = [machine_summary(run["machine"], "pagedkv ran") for run in described]
+    lines = cards[:1] or ["Measured without a GPU."]
     lines += [f"vLLM is {run['version']}." for run in _runs(record, "vllm", "version")[:1]]
     changed = [
         f"{name} {record[name]}" for name, usual in DEFAULTS.items() if record[name] != usual

@@ -48,10 +48,10 @@ def failures(record: Json) -> list[str]:
     ]
 
 
-def machine_summary(record: Json) -> str:
+def machine_summary(record: Json, opening: str = "Measured in one run") -> str:
     versions = ", ".join(f"{name} {version}" for name, version in record["versions"].items())
     return (
-        f"Measured in one run on an {record['card']}, which read {record['read_tb_per_s']:.2f} TB/s"
+        f"{opening} on an {record['card']}, which read {record['read_tb_per_s']:.2f} TB/s"
         f" and multiplied large bf16 matrices at {record['matmul_tflop_per_s']:.0f} TFLOP/s.\n"
         f"Versions: {versions}."
     )
